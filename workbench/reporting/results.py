@@ -91,8 +91,9 @@ def _watch_facts(data: dict[str, Any], device: str) -> str:
 
 def _environment_facts(data: dict[str, Any], device: str) -> str:
     envs = f" of {data['num_envs']:,} environments" * (data["num_envs"] > 1)
-    speed = f"{data['steps_per_second']:,.0f} steps a second"
-    words = f"{data['steps']:,} steps{envs}, at {speed} on {device}."
+    rate = data.get("steps_per_second")
+    how = "emulated" if rate is None else f"at {rate:,.0f} steps a second"
+    words = f"{data['steps']:,} steps{envs}, {how} on {device}."
     if "first_step_seconds" in data:
         reset, step = (1000 * data[f"first_{call}_seconds"] for call in ("reset", "step"))
         words += (

@@ -214,7 +214,7 @@ FROZEN = Check(
 DUPLICATE = Check(
     code="stream.duplicate",
     severities=("error",),
-    commands=("audit", "train", "bench"),
+    commands=("audit", "check-env", "train", "bench"),
     summary="Threads share a stream.",
     explanation="""
         Each thread's frequencies are right, but many environments explore as one. All pairs of
@@ -320,7 +320,7 @@ STREAM_CHECKS = (FROZEN, DUPLICATE, SHIFTED, CORRELATED, SERIAL)
 OUT_OF_BOUNDS = Check(
     code="kernel.out-of-bounds",
     severities=("error",),
-    commands=("audit", "bench"),
+    commands=("audit", "check-env", "bench"),
     summary="A kernel reads or writes outside an array.",
     explanation="""
         The emulator checks every access to an argument, a `__shared__`, `__device__` or local
@@ -343,7 +343,7 @@ OUT_OF_BOUNDS = Check(
 UNWRITTEN_OUTPUT = Check(
     code="kernel.unwritten",
     severities=("error",),
-    commands=("audit", "bench"),
+    commands=("audit", "check-env", "bench"),
     summary="A launch leaves part of an output unwritten.",
     explanation="""
         The caller then reads the previous step's action, or whatever the memory held. Every
@@ -366,7 +366,7 @@ UNWRITTEN_OUTPUT = Check(
 BARRIER = Check(
     code="kernel.barrier",
     severities=("error", "warning"),
-    commands=("audit", "bench"),
+    commands=("audit", "check-env", "bench"),
     summary="Only some threads reach a barrier.",
     explanation="""
         Every thread of a block must reach the same `__syncthreads()`, and every lane of a mask the
@@ -385,7 +385,7 @@ BARRIER = Check(
 UNDEFINED = Check(
     code="kernel.undefined",
     severities=("warning", "note"),
-    commands=("audit", "bench"),
+    commands=("audit", "check-env", "bench"),
     summary="A GPU may compute something else than the emulator did.",
     explanation="""
         It is a warning when a kernel reads shared memory that its block has not written, shuffles

@@ -69,6 +69,11 @@ class Subject(ABC):
         return self.backend.label
 
     @property
+    def is_emulated(self) -> bool:
+        """Whether it is written for a GPU and runs without one, so that its time means nothing."""
+        return False
+
+    @property
     def definition(self) -> Where:
         """Where the user wrote the sampler, if that is known."""
         return Where()

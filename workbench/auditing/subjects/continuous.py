@@ -58,6 +58,10 @@ class ContinuousSubject(Subject):
     def hardware(self) -> str:
         return self._inner.hardware
 
+    @property
+    def is_emulated(self) -> bool:
+        return self._inner.is_emulated
+
     def bind_call(self, inputs: list[torch.Tensor], shape: tuple[int, ...]) -> Call:
         return self._inner.bind_call(inputs, shape)
 

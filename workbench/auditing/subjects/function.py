@@ -26,6 +26,7 @@ from workbench.auditing.subjects.base import (
     Subject,
     silently_accepted,
 )
+from workbench.core.arrays import as_array, is_device_array
 from workbench.core.common_checks import CRASH
 from workbench.core.errors import RowError, SettingError
 from workbench.core.findings import Finding, Where
@@ -158,10 +159,18 @@ class FunctionSubject(Subject):
             except _TooSlow:
                 evidence.add([], BAD_INPUT.warning(f"A {name} row makes it hang.", fix))
                 break
-            except (Exception, SystemExit):
+            except (Exception, SystemExit) as error:
+                if harm := self._harm(error):
+                    message = f"Given an invalid row ({name}): {harm.message}"
+                    evidence.add([], BAD_INPUT.warning(message, fix, harm.where))
+                    break
                 continue
             accepted.append(name)
         evidence.add([BAD_INPUT], silently_accepted(accepted, fix))
+
+    def _harm(self, error: BaseException) -> Finding | None:
+        """Returns the fault behind an error on an invalid row, if that is no refusal of it."""
+        return None
 
     def _find_misread_view(self, one_hot: Floats) -> Finding | None:
         for name, view in _VIEWS.items():
@@ -171,15 +180,20 @@ class FunctionSubject(Subject):
                 wrong = int((actions.cpu().numpy() != one_hot.argmax(-1)).sum())
                 outcome = f"{wrong:,} of {actions.numel():,} threads draw an impossible action"
             except (MisbehavedError, RowError) as error:
-                # A refusal is fine; but our kernels refuse only rows that they have misread.
-                if not isinstance(error.__cause__ or error, RowError):
+                wrong, outcome = 1, self._misreading(error)
+                if not outcome:
                     continue
-                wrong, outcome = 1, "it finds invalid rows where there are none"
             if wrong:
                 message = f"Given {name}, {outcome}; given a contiguous copy, all is well."
                 fix = "Call .contiguous() before taking the pointer, or index by the strides."
                 return LAYOUT.error(message, fix, evidence={"view": name})
         return None
+
+    def _misreading(self, error: MisbehavedError | RowError) -> str:
+        """Says how this error shows that a view was misread. A refusal is fine, and gives ""."""
+        # Our kernels refuse only rows that they have misread.
+        is_misread = isinstance(error.__cause__ or error, RowError)
+        return "it finds invalid rows where there are none" * is_misread
 
     def _arguments(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
         """NumPy's arrays share the tensors' memory, so that a change to them can be seen."""
@@ -197,11 +211,11 @@ class FunctionSubject(Subject):
         try:
             if isinstance(result, np.ndarray | list):
                 result = torch.from_numpy(np.array(result))
+            elif self.backend.kind == "cpu" and is_device_array(result):
+                result = torch.from_numpy(np.array(as_array(result)))
             elif hasattr(result, "__dlpack__") and not isinstance(result, torch.Tensor):
                 result = from_dlpack(result)
-            elif not isinstance(result, torch.Tensor) and hasattr(
-                result, "__cuda_array_interface__"
-            ):
+            elif is_device_array(result):
                 result = torch.as_tensor(result, device="cuda")
         except (TypeError, ValueError, RuntimeError, BufferError) as error:
             raise self.bad_output(f"an array that cannot be read ({describe(error)})") from error

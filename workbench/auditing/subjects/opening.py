@@ -1,12 +1,13 @@
 """Opens the kind of subject that the settings name."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
-from workbench.auditing.subjects.base import Subject
+from workbench.auditing.subjects.base import MisbehavedError, Subject
 from workbench.auditing.subjects.continuous import ContinuousSubject
 from workbench.auditing.subjects.function import FunctionSubject
-from workbench.auditing.subjects.hosted.host import Host, emulates
+from workbench.auditing.subjects.hosted.host import Host, host_for
 from workbench.auditing.subjects.hosted.subject import HostedSubject
 from workbench.auditing.subjects.kernel.subject import KernelSubject
 from workbench.core.errors import InputError, SettingError
@@ -27,33 +28,45 @@ def choose_device_for(settings: DrawSettings) -> Choice:
 
 
 def open_subject(
-    settings: DrawSettings, choice: Choice, function: Callable[..., Any] | None = None
+    settings: DrawSettings,
+    choice: Choice,
+    function: Callable[..., Any] | None = None,
+    host: Host | None = None,
 ) -> Subject:
-    """Opens `function` if it is given, and else the sampler that the settings name."""
+    """Opens `function`, which `host` may have loaded, or else what the settings name."""
     if function is None and settings.is_plain_cuda:
         subject = _open_kernel(settings, choice.backend)
     else:
-        subject = _open_function(settings, choice, function)
+        subject = _open_function(settings, choice.backend, function, host)
     return subject if settings.sampler_kind == "categorical" else ContinuousSubject(subject)
 
 
 def _open_function(
-    settings: DrawSettings, choice: Choice, function: Callable[..., Any] | None
+    settings: DrawSettings, backend: Backend, function: Callable[..., Any] | None, host: Host | None
 ) -> Subject:
-    backend = choice.backend
     if function is None and not settings.own:
         settings = _without(settings, *INPUT_OPTIONS)
         function, late_errors = built_in(settings, backend)
         return FunctionSubject(function, settings, backend, late_errors)
-    if not emulates(settings.device):
+    if not (host := host or host_for(settings.device, settings.kernel_timeout)):
         return FunctionSubject(function or _load(settings), settings, backend, backend.synchronize)
-    host = Host(settings.kernel_timeout)
-    if function is not None:
+    if function is None:
+        function = _load_in(host, lambda: _load(settings))
+    else:
         host.adopt(function)
-        return HostedSubject(function, settings, backend, host)
-    with host.running(redirect=True):
-        function = _load(settings)
     return HostedSubject(function, settings, backend, host)
+
+
+def _load_in(host: Host, load: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
+    """Loads host code. If a kernel stops the loading, so does every call, and it is reported."""
+    try:
+        return host.run(load)
+    except MisbehavedError as error:
+        return functools.partial(_raise, error)
+
+
+def _raise(error: MisbehavedError, *_: object) -> None:
+    raise error
 
 
 def _load(settings: DrawSettings) -> Callable[..., Any]:

@@ -9,10 +9,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from workbench.auditing.subjects.base import MisbehavedError
+from workbench.auditing.subjects.hosted.host import host_for
 from workbench.core.checks import Check
 from workbench.core.common_checks import CRASH, INF, NAN, RACE
 from workbench.core.errors import InputError
-from workbench.core.findings import Report
+from workbench.core.findings import Finding, Report
 from workbench.core.job import Job
 from workbench.core.snapshots import AuditSnapshot, Focus, InvalidInput
 from workbench.cuda.seeds import seed_global_generators
@@ -26,12 +28,14 @@ from workbench.envs.checks import (
     RESET,
     SPACE,
 )
+from workbench.envs.foreign import ForeignEnv
 from workbench.envs.kernel.base import KernelEnv
 from workbench.envs.kernel.races import find_race
 from workbench.envs.translations import ApiError
 from workbench.inspecting.environments.autoreset import check_autoreset
 from workbench.inspecting.environments.comparison import compare_with_reference
 from workbench.inspecting.environments.duplicates import check_duplicates
+from workbench.inspecting.environments.emulation import check_written, with_emulation
 from workbench.inspecting.environments.partial_resets import check_partial_resets
 from workbench.inspecting.environments.recording import Inspection, Work, record_run, record_trials
 from workbench.inspecting.environments.resets import (
@@ -43,6 +47,9 @@ from workbench.inspecting.settings import EnvSettings
 from workbench.samplers.loading import describe, users_line
 
 _SLICE_SECONDS = 0.2
+_TIMEOUT = 5  # seconds for one block of an emulated kernel
+_CAREFUL_STEPS = 100  # in which its launches are also searched for races
+_CALLERS = (ForeignEnv.__module__, compare_with_reference.__module__)
 _STOPPED = "the check stopped before it came to this"
 
 
@@ -73,6 +80,11 @@ def _can_reset(inspection: Inspection) -> bool:
 
 STAGES = (
     Stage("stepping", record_run, (NAN, INF, SPACE, ALIASED), 0.5),
+    Stage(
+        "looking for unwritten results",
+        check_written,
+        applies=lambda inspection: bool(inspection.host and inspection.host.launched),
+    ),
     Stage("replaying the seed", check_replay, (RESET,), 0.15, _can_reset),
     Stage("resetting", record_trials, share=0.1, applies=_can_reset),
     Stage("judging its autoreset", check_autoreset, (AUTORESET,), applies=_can_reset),
@@ -118,24 +130,32 @@ class EnvCheck:
         """`subject` and `against` are objects that stand in for the names in the settings."""
         subject = settings.own if subject is None else subject
         against = settings.against if against is None else against
-        self._name, self._inspection = settings.own, Inspection(settings, subject, against)
+        self._name, self._host = settings.own, host_for(settings.device, _TIMEOUT, _CALLERS)
+        self.stage, self.progress, self.finished = "starting", 0.0, False
+        self.invalid_input: InvalidInput | None = None
+        self._unmade: Finding | None = None
+        """What stopped a kernel before there was an environment."""
+        try:
+            self._inspection = self._open(settings, subject, against)
+        except MisbehavedError as error:
+            self._unmade, self.finished = error.finding, True
+            return
         stages = [stage for stage in STAGES if stage.applies(self._inspection)]
         self._codes = [check.code for stage in stages for check in stage.checks]
         self._done: set[str] = set()
-        self.stage, self.progress, self.finished = "starting", 0.0, False
-        self.invalid_input: InvalidInput | None = None
         self._work = self._run_stages()
 
     def advance(self) -> None:
         """Works for a moment. It returns before each stage, so that a hang is blamed on that."""
-        inspection, stage = self._inspection, self.stage
-        deadline = time.monotonic() + _SLICE_SECONDS
-        try:
-            while time.monotonic() < deadline and self.stage == stage:
-                self.progress = next(self._work)
+        if self.finished:
             return
-        except StopIteration:
-            pass
+        inspection = self._inspection
+        try:
+            with self._hosting():
+                if self._work_for_a_slice():
+                    return
+        except MisbehavedError as error:
+            inspection.findings.append(self._placed(error.finding))
         except ApiError as error:
             fix = "Make what reset() and step() return agree with Gymnasium's API and the spaces."
             inspection.findings.append(SPACE.error(str(error), fix))
@@ -149,10 +169,54 @@ class EnvCheck:
             inspection.findings.append(CRASH.error(message, fix, where))
         self.finished, self.progress = True, 1.0
         if inspection.owns_env:
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(Exception), self._hosting():
                 inspection.checked.close()
+        if self._host:
+            self._host.close()
 
     def report(self) -> Report:
+        unmade = self._unmade and Report("check-env", self._name, "cpu", [self._unmade])
+        report = unmade or self._report_of_the_stages()
+        return (
+            with_emulation(report, self._host, not self._has_ended_early) if self._host else report
+        )
+
+    @property
+    def _has_ended_early(self) -> bool:
+        return bool(self._unmade) or not self._done >= set(self._codes)
+
+    def _open(self, settings: EnvSettings, subject: Any, against: Any) -> Inspection:
+        if not self._host:
+            return Inspection(settings, subject, against, self._host)
+        for code in (subject, getattr(subject, "unwrapped", None), against):
+            self._host.adopt(code)
+        return self._host.run(lambda: Inspection(settings, subject, against, self._host))
+
+    def _hosting(self) -> contextlib.AbstractContextManager[None]:
+        return self._host.running() if self._host else contextlib.nullcontext()
+
+    def _work_for_a_slice(self) -> bool:
+        """Returns whether any work is left."""
+        stage, deadline = self.stage, time.monotonic() + _SLICE_SECONDS
+        for progress in self._work:
+            self.progress = progress
+            if self._host:
+                self._host.careful = self._inspection.checked.foreign.steps < _CAREFUL_STEPS
+            if time.monotonic() >= deadline or self.stage != stage:
+                return True
+        return False
+
+    def _placed(self, fault: Finding) -> Finding:
+        """Says when a kernel stopped. Input that is invalid on purpose makes that a warning."""
+        fault = replace(
+            fault, where=replace(fault.where, step=self._inspection.checked.observer.step)
+        )
+        if self.invalid_input and fault.severity == "error":
+            message = f"{self.invalid_input.context}: {fault.message}"
+            return replace(fault, severity="warning", message=message)
+        return fault
+
+    def _report_of_the_stages(self) -> Report:
         inspection, foreign = self._inspection, self._inspection.checked.foreign
         findings = inspection.all_findings()
         # A check that found something has run, even if it did not get to its end.

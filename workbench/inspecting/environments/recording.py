@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from gymnasium.vector.utils import batch_space
 
+from workbench.auditing.subjects.hosted.host import Host
 from workbench.core.checks import Check
 from workbench.core.findings import Finding, by_severity
 from workbench.envs.checks import ALIASED, AUTORESET, DUPLICATE, EMPTY_MASK, RESET, SPACE
@@ -224,7 +225,11 @@ class Inspection:
     """The first run. Once there are trials too, a range sensor's +∞ is −1 in both."""
     trials: Trials
 
-    def __init__(self, settings: EnvSettings, subject: Any, against: Any) -> None:
+    def __init__(
+        self, settings: EnvSettings, subject: Any, against: Any, host: Host | None
+    ) -> None:
+        self.host = host
+        """What stands in for a GPU, if there is none."""
         self.make = factory_for(subject, settings.num_envs, settings.device)
         self.checked = checked = CheckedEnv(self.make())
         self.owns_env = checked.env is not subject

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from workbench.auditing.subjects.base import MisbehavedError
+from workbench.auditing.subjects.hosted.host import Host, host_for
 from workbench.auditing.subjects.opening import choose_device_for
 from workbench.core.common_checks import CRASH
 from workbench.core.errors import InputError, SettingError
@@ -59,14 +60,15 @@ class ContestJob(SlicedTiming):
             standing.left = [tuple(size) for size in json.loads(settings.sizes)]
             standing.kind = "environment" if len(standing.left[0]) == 1 else standing.kind
             return
-        factory, function = _load(settings)
+        host = host_for(settings.device, settings.kernel_timeout)
+        factory, function = _load_in(host, settings) if host else _load(settings)
         if factory:
             self._entrant, standing.kind = (
                 _env_entrant(settings, self._backend, factory),
                 "environment",
             )
         else:
-            self._entrant = SamplerEntrant(settings, choice, function)
+            self._entrant = SamplerEntrant(settings, choice, function, host)
         standing.left = list(self._entrant.sizes)
         needed = _BYTES_PER_NUMBER * max(map(math.prod, standing.left))
         setting = "shape" if settings.shape else "max_elements"
@@ -165,6 +167,18 @@ def _load(settings: TimingSettings) -> tuple[Any, Callable[..., Any] | None]:
     except InputError as error:
         raise SettingError("env" if settings.env else "own", str(error)) from error
     return (found, None) if makes_an_environment(found) else (None, found)
+
+
+def _load_in(host: Host, settings: TimingSettings) -> tuple[Any, Callable[..., Any] | None]:
+    setting = "env" if settings.env else "own"
+    try:
+        factory, function = host.run(lambda: _load(settings))
+    except MisbehavedError as error:
+        raise SettingError(setting, str(error)) from error
+    if factory and host.poses:
+        problem = "It is written for a GPU, and cannot be timed without one. check-env emulates it."
+        raise SettingError(setting, problem)
+    return factory, function
 
 
 def _env_entrant(settings: TimingSettings, backend: Backend, factory: Any) -> Entrant:

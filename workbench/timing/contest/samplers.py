@@ -13,6 +13,7 @@ from torch.distributions import Normal
 from workbench.auditing.evidence import POWER
 from workbench.auditing.probes import Probes
 from workbench.auditing.subjects.base import whole_actions
+from workbench.auditing.subjects.hosted.host import Host
 from workbench.auditing.subjects.opening import open_subject
 from workbench.cuda.backend import Backend
 from workbench.cuda.devices import Choice
@@ -39,10 +40,14 @@ class SamplerEntrant(Entrant):
     """A function or a kernel. The audit's adapter checks its calls, but is never on the clock."""
 
     def __init__(
-        self, settings: TimingSettings, choice: Choice, function: Callable[..., Any] | None
+        self,
+        settings: TimingSettings,
+        choice: Choice,
+        function: Callable[..., Any] | None,
+        host: Host | None,
     ) -> None:
         self._settings, self._backend = settings, choice.backend
-        self._subject = open_subject(settings, choice, function)
+        self._subject = open_subject(settings, choice, function, host)
         self._check: Callable[[], None] = lambda: None
         self.sizes = _sizes(settings)
 
@@ -71,7 +76,7 @@ class SamplerEntrant(Entrant):
 
     def enter(self, size: Size, name: str) -> tuple[Contender, float]:
         subject, (envs, agents, width) = self._subject, size
-        if self._settings.is_plain_cuda and self._backend.kind == "cpu":
+        if subject.is_emulated:
             raise UntimedError(_EMULATED)
         if subject.fit((envs, agents, width), exact=False) != size and not self._settings.shape:
             raise UntimedError("it does not take this shape")

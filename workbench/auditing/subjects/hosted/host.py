@@ -2,18 +2,18 @@
 
 import builtins
 import importlib
-import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from types import FrameType, ModuleType
-from typing import Any, ClassVar, NoReturn
+from types import FrameType
+from typing import Any, ClassVar, NoReturn, TypeVar
 
 import torch
 
 from workbench.auditing.subjects.base import MisbehavedError
+from workbench.auditing.subjects.hosted.imports import modules_used_by
 from workbench.auditing.subjects.hosted.launch import KernelLaunch
 from workbench.auditing.subjects.hosted.memory import Memory
 from workbench.auditing.subjects.hosted.numbers import RandomNumbers
@@ -21,7 +21,7 @@ from workbench.auditing.subjects.hosted.tensors import CardTensors
 from workbench.core.checks import Check
 from workbench.core.findings import Finding, Where
 from workbench.core.frames import FRAME_KINDS, FrameKind
-from workbench.samplers.checks import EMULATED, NOT_EMULATED
+from workbench.samplers.checks import EMULATED, NOT_EMULATED, UNWRITTEN_OUTPUT
 from workbench.samplers.loading import innermost_own_line, users_line
 
 _LIBRARIES = {
@@ -33,6 +33,7 @@ _LIBRARIES = {
 """For each module that host code may import, the `Library` that emulates it, in this package."""
 _TORCH_CUDA = str(Path(torch.cuda.__file__).parent)
 _ABSENT = object()
+_Result = TypeVar("_Result")
 
 
 class Library:
@@ -43,6 +44,8 @@ class Library:
 
     name: ClassVar[str]
     """As a report shows it."""
+    has_states: ClassVar[bool] = True
+    """Whether its generators keep a state for each thread, which host code must allocate."""
     watched: tuple[Check, ...] = ()
     """The `kernel.*` checks that its launches have had."""
     unwatched: Mapping[Check, str] = {}
@@ -70,11 +73,12 @@ class _Unwinding(BaseException):
 class Host:
     """The emulated GPU of one piece of host code, from its loading to its last call.
 
-    `timeout` is the CPU time that one block, or Triton's program, may take.
+    `timeout` is the CPU time that one block, or Triton's program, may take. `callers` names
+    modules of ours that hand tensors to host code, and so must see them as it does.
     """
 
-    def __init__(self, timeout: float) -> None:
-        self.timeout = timeout
+    def __init__(self, timeout: float, callers: Collection[str] = ()) -> None:
+        self.timeout, self._callers = timeout, callers
         self.memory, self.numbers = Memory(), RandomNumbers()
         self.careful = True
         """Whether launches should also be searched for races, which is slower."""
@@ -88,10 +92,8 @@ class Host:
         self._libraries: dict[str, Library] = {}
         self._importers: set[str] = set()
         self._tensors = CardTensors(self.memory, self.is_host_code, self._on_tensor_sent)
-        self._redirections = list(self._tensors.redirections())
-        self._replacements: list[tuple[dict[str, Any] | Any, str, Any]] = []
+        self._replacements: list[tuple[Any, str, Any]] = [self._tensors.default_device()]
         self._undo: ExitStack | None = None
-        self._redirecting = False
         self._stop: MisbehavedError | None = None
 
     # For the libraries.
@@ -126,45 +128,57 @@ class Host:
         return self._undo is not None and (
             FRAME_KINDS[frame.f_code.co_filename] is FrameKind.USER
             or _package(frame.f_globals) in self._importers
+            or frame.f_globals.get("__name__") in self._callers
         )
 
     # For whoever runs the host code.
 
-    @contextmanager
-    def running(self, redirect: bool = False) -> Iterator[None]:
-        """Emulates a GPU inside. Raises MisbehavedError if a kernel fails, or cannot be emulated.
+    def run(self, work: Callable[[], _Result]) -> _Result:
+        """Does `work` while `running`, and starts it again if it turns out to need a GPU.
 
-        Redirecting tensors slows every torch call, so until host code has shown that it is written
-        for a GPU, that is done only with `redirect`.
+        Posing slows every torch call and may send code down another path, so plain torch code
+        first runs as it would anywhere.
         """
+        try:
+            with self.running():
+                return work()
+        except Exception as error:
+            if self.poses or not any(map(_speaks_of_cuda, _causes(error))):
+                raise
+        self._pose()
+        with self.running():
+            return work()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Emulates a GPU inside. Raises MisbehavedError if a kernel fails, or is not emulated."""
         try:
             with ExitStack() as self._undo:
                 _put(self._undo, builtins, "__import__", self._importing(builtins.__import__))
                 for replacement in self._replacements:
                     _put(self._undo, *replacement)
-                if redirect or self.poses:
-                    self._redirect()
+                if self.poses:
+                    self._undo.enter_context(self._tensors)
                 yield
         except _Unwinding:
             pass
         except Exception as error:
-            if not self._stop and not (self.poses and self._met_no_gpu(error)):
+            self._stop = self._stop or _refusal_by_torch(error)
+            if not self._stop:
                 raise
         finally:
-            stop, self._stop, self._undo, self._redirecting = self._stop, None, None, False
+            stop, self._stop, self._undo = self._stop, None, None
         if stop:
             raise stop
 
-    def adopt(self, function: Callable[..., Any]) -> None:
-        """Starts the libraries that a function's module imported before this host was there."""
-        inner = inspect.unwrap(getattr(function, "func", function))
-        inner = inner if inspect.isroutine(inner) else type(inner).__call__
-        values = [*getattr(inner, "__globals__", {}).values()]
-        for cell in getattr(inner, "__closure__", None) or ():
-            values += [cell.cell_contents] if cell != type(cell)() else []
-        names = [v.__name__ if isinstance(v, ModuleType) else type(v).__module__ for v in values]
-        if self._start(map(str, names)):
+    def adopt(self, code: object) -> None:
+        """Starts the libraries that a function or an object imported before this host was there."""
+        if self._start(modules_used_by(code)):
             self._pose()
+
+    @property
+    def may_keep_states(self) -> bool:
+        return bool(self._libraries) and all(each.has_states for each in self._libraries.values())
 
     def send(self, tensors: Iterable[Any]) -> None:
         """Counts these as on the card, as the arguments of host code would be."""
@@ -183,6 +197,24 @@ class Host:
         evidence = {"libraries": [library.name for library in self.launched]}
         notes = [EMULATED.note(" ".join(said), evidence=evidence)] if said else []
         return [*self.warnings.values(), *notes]
+
+    def coverage(self) -> tuple[list[Check], dict[Check, str]]:
+        """Returns the `kernel.*` checks that all launches have had, and why others were not."""
+        unwatched = {check: why for each in self.launched for check, why in each.unwatched.items()}
+        # Whoever runs the host code looks at its results with `is_unwritten`.
+        made = ((*each.watched, UNWRITTEN_OUTPUT) for each in self.launched)
+        watched = dict.fromkeys(check for checks in made for check in checks)
+        return [check for check in watched if check not in unwatched], unwatched
+
+    @contextmanager
+    def ignoring_warnings(self) -> Iterator[None]:
+        """Drops the warnings of the launches inside, which no user would make."""
+        before = dict(self.warnings)
+        try:
+            yield
+        finally:
+            self.warnings.clear()
+            self.warnings.update(before)
 
     def close(self) -> None:
         for library in self._libraries.values():
@@ -227,37 +259,43 @@ class Host:
             self.poses = True
             for replacement in self._tensors.stand_ins():
                 self.replace(*replacement)
-            self._redirect()
-
-    def _redirect(self) -> None:
-        if self._undo and not self._redirecting:
-            self._redirecting = True
-            for replacement in self._redirections:
-                _put(self._undo, *replacement)
-            self._undo.enter_context(self._tensors)
-
-    def _met_no_gpu(self, error: Exception) -> bool:
-        """Whether torch raised this for want of a GPU. If so, it becomes the reason to stop."""
-        frames = traceback.extract_tb(error.__traceback__)
-        inside = [frame for frame in frames if frame.filename.startswith(_TORCH_CUDA)]
-        if inside:
-            name = inside[0].name
-            what = "this use of torch.cuda" if name.startswith("_") else f"torch.cuda.{name}"
-            self._stop = _not_emulated(what, users_line(error))
-        return bool(inside)
+            if self._undo:
+                self._undo.enter_context(self._tensors)
 
 
 _PACKAGES = {key.partition(".")[0] for key in _LIBRARIES}
 
 
-def emulates(device: str) -> bool:
-    """Whether host code needs a `Host` with this setting: there is no GPU, or none is wanted."""
-    return device == "cpu" or not torch.cuda.is_available()
+def host_for(device: str, timeout: float, callers: Collection[str] = ()) -> Host | None:
+    """Returns a host, unless there is a GPU and the `device` setting allows it."""
+    return Host(timeout, callers) if device == "cpu" or not torch.cuda.is_available() else None
 
 
 def _not_emulated(what: str, where: Where) -> NotEmulatedError:
     message = f"Without a GPU, {what} cannot be emulated."
     return NotEmulatedError(NOT_EMULATED.note(message, "Run the check on a GPU.", where))
+
+
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    yield error
+    if error.__cause__:
+        yield from _causes(error.__cause__)
+
+
+def _speaks_of_cuda(error: BaseException) -> bool:
+    complains = isinstance(error, RuntimeError | AssertionError) and "cuda" in str(error).lower()
+    return complains or isinstance(error, NotEmulatedError)
+
+
+def _refusal_by_torch(error: BaseException) -> NotEmulatedError | None:
+    """Names the part of torch.cuda that raised this for want of a GPU, if one did."""
+    for cause in _causes(error):
+        for frame in traceback.extract_tb(cause.__traceback__):
+            if frame.filename.startswith(_TORCH_CUDA):
+                is_public = not frame.name.startswith("_")
+                what = f"torch.cuda.{frame.name}" if is_public else "this use of torch's CUDA"
+                return _not_emulated(what, users_line(cause))
+    return None
 
 
 def _package(namespace: Mapping[str, Any]) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 from workbench.auditing.subjects.kernel.faults import KernelFaultError, show_index
 from workbench.core.checks import Check
 from workbench.core.findings import Finding, Severity, Where
+from workbench.core.snapshots import counted
 from workbench.cuda.machine import Triple
 
 
@@ -26,6 +27,13 @@ class KernelLaunch:
     @property
     def threads(self) -> int:
         return math.prod(self.grid) * math.prod(self.block or ())
+
+    @property
+    def size(self) -> str:
+        blocks, threads = math.prod(self.grid), math.prod(self.block or ())
+        if not self.block:
+            return counted(blocks, "program")
+        return f"{counted(blocks, 'block')} of {counted(threads, 'thread')}"
 
     def finding(
         self,

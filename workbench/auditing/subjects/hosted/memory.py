@@ -13,6 +13,16 @@ from workbench.cuda.machine import UNWRITTEN
 
 Bytes = NDArray[np.uint8]
 
+_BLANK = np.full(8, UNWRITTEN, np.uint8)
+# A byte or a 16-bit float could hold that by right.
+_UNWRITTEN_INTEGERS = [int(_BLANK.view(kind)[0]) for kind in ("i2", "i4", "u4", "i8")]
+_UNWRITTEN_FLOATS = [float(_BLANK.view(kind)[0]) for kind in ("i4", "f4", "f8")]
+
+
+def is_unwritten(values: NDArray[Any]) -> NDArray[np.bool_]:
+    """Marks what new memory holds, also after a cast to a wider type, as by `.long()`."""
+    return np.isin(values, _UNWRITTEN_FLOATS if values.dtype.kind == "f" else _UNWRITTEN_INTEGERS)
+
 
 class Memory:
     """The allocations that a pointer may lead into. None is kept alive by being listed here."""

@@ -1,21 +1,30 @@
 """The user's function as a subject without a GPU, so that any kernels it launches are emulated."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from workbench.auditing.evidence import Evidence
-from workbench.auditing.subjects.base import Call, MisbehavedError
+from workbench.auditing.rows import hard_rows, tile
+from workbench.auditing.statistics.sequential import Floats
+from workbench.auditing.subjects.base import Call, MisbehavedError, Shape
 from workbench.auditing.subjects.function import FunctionSubject
-from workbench.auditing.subjects.hosted.host import Host
-from workbench.core.findings import Finding
+from workbench.auditing.subjects.hosted.host import Host, NotEmulatedError
+from workbench.auditing.subjects.hosted.memory import is_unwritten
+from workbench.auditing.subjects.kernel.arguments import LaunchShape
+from workbench.auditing.subjects.kernel.faults import FAULTS, REFUSALS, KernelFaultError
+from workbench.auditing.subjects.shapes import ShapeFinder
+from workbench.core.arrays import as_array
+from workbench.core.errors import RowError
+from workbench.core.findings import Finding, Where
 from workbench.cuda.backend import Backend
-from workbench.samplers.checks import STREAM_CHECKS
+from workbench.samplers.checks import STREAM_CHECKS, UNWRITTEN_OUTPUT
 from workbench.samplers.settings import DrawSettings
 
 _CAREFUL_CALLS = 2  # after each change of the inputs
+_MOST_THREADS = LaunchShape(256, 64, 4)  # that any probe has
 
 
 class HostedSubject(FunctionSubject):
@@ -26,39 +35,45 @@ class HostedSubject(FunctionSubject):
     ) -> None:
         super().__init__(function, settings, backend, backend.synchronize)
         self.host, self._calls = host, 0
+        self._shapes = _HostShapes(self._try_shape)
 
     @property
     def hardware(self) -> str:
         return self.backend.label + ", emulating CUDA" * bool(self.host.launched)
 
-    def bind_call(self, inputs: list[torch.Tensor], shape: tuple[int, ...]) -> Call:
-        self._calls = 0
-        return super().bind_call(inputs, shape)
+    @property
+    def is_emulated(self) -> bool:
+        return self.host.poses
 
     def invoke(self, *arguments: Any) -> Any:
-        host = self.host
+        host, invoke = self.host, super().invoke
         host.careful, self._calls = self._calls < _CAREFUL_CALLS, self._calls + 1
-        call = functools.partial(super().invoke, *arguments)
-        if host.poses or host.careful:
-            host.send(arguments)
-        try:
-            with host.running():
-                return call()
-        except MisbehavedError:
-            raise
-        except Exception:
-            if host.poses:
-                raise
-            # Plain torch code may have named "cuda" for the first time.
-            try:
-                with host.running(redirect=True):
-                    result = call()
-            except Exception:
-                if host.poses:
-                    raise
-            if host.poses:
-                return result
-            raise
+
+        def call() -> Any:
+            if host.poses or host.careful:
+                host.send(arguments)
+            return invoke(*arguments)
+
+        return host.run(call)
+
+    def bind_call(self, inputs: list[torch.Tensor], shape: tuple[int, ...]) -> Call:
+        self._calls, unchecked = 0, super().bind_call(inputs, shape)
+
+        def call() -> tuple[torch.Tensor, torch.Tensor | None]:
+            actions, log_probs = unchecked()
+            self._require_written("actions", actions)
+            self._require_written("log-probabilities", log_probs)
+            return actions, log_probs
+
+        return call
+
+    def fit(self, shape: Shape, exact: bool) -> Shape:
+        if exact or not self.host.poses:
+            return shape
+        if not self._calls and self.host.may_keep_states:
+            # Host code often makes its generators' states in the first call, for that many threads.
+            self._shapes.warm_up(_MOST_THREADS)
+        return self._shapes.nearest(LaunchShape(*shape))
 
     def explain(self, finding: Finding) -> Finding:
         if any(finding.code == check.code for check in STREAM_CHECKS):
@@ -67,17 +82,83 @@ class HostedSubject(FunctionSubject):
         return finding
 
     def remarks(self) -> list[Finding]:
-        return self.host.remarks()
+        return [*self._shapes.remarks, *self.host.remarks()]
+
+    def check_layout(self, one_hot: Floats, evidence: Evidence) -> None:
+        with self.host.ignoring_warnings():
+            super().check_layout(one_hot, evidence)
+
+    def check_bad_input(self, shape: Shape, evidence: Evidence) -> None:
+        with self.host.ignoring_warnings():
+            super().check_bad_input(shape, evidence)
 
     def list_coverage(self, evidence: Evidence, stopped: bool) -> None:
-        for library in self.host.launched:
-            watched = [check for check in library.watched if check not in library.unwatched]
-            if stopped:
-                evidence.stop_before(*watched)
-            else:
-                evidence.add(watched)
-            for check, why in library.unwatched.items():
-                evidence.skip(why, check)
+        watched, unwatched = self.host.coverage()
+        if stopped:
+            evidence.stop_before(*watched)
+        else:
+            evidence.add(watched)
+        for check, why in unwatched.items():
+            evidence.skip(why, check)
 
     def close(self) -> None:
         self.host.close()
+
+    def _harm(self, error: BaseException) -> Finding | None:
+        if isinstance(error, KernelFaultError) and error.kind not in REFUSALS:
+            return error.finding
+        return None
+
+    def _misreading(self, error: MisbehavedError | RowError) -> str:
+        if isinstance(error, NotEmulatedError):
+            raise error
+        if isinstance(error, KernelFaultError) and error.kind in ("outside", "unwritten", "hang"):
+            return f"its kernel goes wrong ({error.finding.located_message.rstrip('.')})"
+        return super()._misreading(error)
+
+    def _try_shape(self, shape: LaunchShape) -> None:
+        self.bind(tile(hard_rows(shape.k), shape.envs, shape.agents))(1)
+
+    def _require_written(self, name: str, result: torch.Tensor | None) -> None:
+        if result is None or not (launch := self.host.last_launch):
+            return
+        if not (unwritten := is_unwritten(as_array(result))).any():
+            return
+        index = tuple(int(n) for n in np.argwhere(unwritten)[0])
+        count, first = int(unwritten.sum()), int(unwritten.argmax())
+        message = (
+            f"After a launch of {launch.kernel} with {launch.size}, {count:,} of the "
+            f"{unwritten.size:,} {name} that it returns are unwritten, first {list(index)}, "
+            f"which is number {first:,}."
+        )
+        fix = FAULTS["unwritten"][2] + " Round the number of blocks up."
+        where = Where(launch.place.file, launch.place.line, index=index)
+        evidence = {"kernel": launch.kernel, "thread": first, "count": count}
+        finding = UNWRITTEN_OUTPUT.error(message, fix, where, evidence)
+        raise KernelFaultError(finding, "unwritten", 0)
+
+
+class _HostShapes(ShapeFinder):
+    """Host code may also refuse a shape itself, or have an array of a fixed size."""
+
+    def warm_up(self, shape: LaunchShape) -> None:
+        self._failure(shape)
+
+    def _is_a_limit(self, error: MisbehavedError, shape: LaunchShape) -> bool:
+        if error.finding.evidence.get("exception") in ("AssertionError", "ValueError"):
+            return True
+        if not (overrun := _overrun(error)):
+            return super()._is_a_limit(error, shape)
+        # Where a test of the thread's index is missing, the array grows with the shape.
+        try:
+            self._attempt(LaunchShape(2 * shape.envs + 1, shape.agents, shape.k + 1))
+        except MisbehavedError as again:
+            return _overrun(again) == overrun
+        return False
+
+
+def _overrun(error: MisbehavedError) -> tuple[object, object] | None:
+    """The argument that a kernel ran out of, and its length."""
+    if not isinstance(error, KernelFaultError) or error.kind not in ("outside", "outside-spare"):
+        return None
+    return error.finding.evidence.get("argument"), error.finding.evidence.get("length")

@@ -15,6 +15,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from workbench.auditing.subjects.hosted.memory import Memory, as_numpy
+from workbench.core.arrays import is_device_array
 from workbench.core.frames import RELAYS
 from workbench.cuda.machine import UNWRITTEN
 from workbench.cuda.source.compiler import EMULATED_ARCHITECTURE
@@ -88,20 +89,22 @@ class CardTensors(TorchFunctionMode):
             yield torch.cuda, name, self._for_host_code(getattr(torch.cuda, name), call)
         for name, make in (("Stream", _Stream), ("Event", _Stream), ("device", _no_context)):
             yield torch.cuda, name, self._class_for_host_code(getattr(torch.cuda, name), make)
-
-    def redirections(self) -> Iterator[tuple[Any, str, Any]]:
-        """Yields the ways to "cuda" that pass no `TorchFunctionMode`, in the same form."""
-        real_default, real_generator = torch.set_default_device, torch.Generator
-
-        def set_default_device(device: Any) -> None:
-            self._is_default = self._sends(device)
-            real_default(None if self._is_default else device)
+        real_generator = torch.Generator
 
         def generator(device: Any = "cpu") -> torch.Generator:
             return real_generator("cpu" if self._sends(device) else device)
 
-        yield torch, "set_default_device", self._for_host_code(real_default, set_default_device)
         yield torch, "Generator", self._class_for_host_code(real_generator, generator)
+
+    def default_device(self) -> tuple[Any, str, Any]:
+        """Returns one more, which is needed from the start: its effect would outlast host code."""
+        real = torch.set_default_device
+
+        def set_default_device(device: Any) -> None:
+            self._is_default = self._sends(device)
+            real(None if self._is_default else device)
+
+        return torch, "set_default_device", self._for_host_code(real, set_default_device)
 
     def _move(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A tensor that crosses to the card or back is a copy, as on a GPU."""
@@ -125,7 +128,9 @@ class CardTensors(TorchFunctionMode):
         device = kwargs.get("device")
         if func is torch.device:
             return func(*args, **kwargs)
-        if func in (torch.as_tensor, torch.asarray, torch.tensor) and _is_foreign(args):
+        if func in (torch.as_tensor, torch.asarray, torch.tensor) and any(
+            map(is_device_array, args[:1])
+        ):
             args = (self._placed(torch.from_numpy(as_numpy(args[0]))), *args[1:])
         if device is None:
             made_anew = self._is_default and not any(isinstance(a, torch.Tensor) for a in args)
@@ -214,12 +219,3 @@ def _is_plain(value: Any) -> bool:
         return bool(value.untyped_storage().data_ptr())
     except RuntimeError:
         return False
-
-
-def _is_foreign(args: tuple[Any, ...]) -> bool:
-    """Whether the first argument is a device array of another library."""
-    return (
-        bool(args)
-        and not isinstance(args[0], torch.Tensor)
-        and hasattr(args[0], "__cuda_array_interface__")
-    )

@@ -22,7 +22,7 @@ from workbench.auditing.subjects.kernel.chosen_uniforms import ChosenUniforms
 from workbench.auditing.subjects.kernel.faults import REFUSALS, KernelFaultError
 from workbench.auditing.subjects.kernel.sampler import KernelSampler
 from workbench.auditing.subjects.kernel.session import Array, Session
-from workbench.auditing.subjects.kernel.shapes import ShapeFinder
+from workbench.auditing.subjects.kernel.shapes import KernelShapes
 from workbench.core.common_checks import CRASH, HANG, RACE
 from workbench.core.findings import Finding
 from workbench.cuda.backend import Backend
@@ -56,12 +56,16 @@ class KernelSubject(Subject):
     def __init__(self, settings: DrawSettings, backend: Backend) -> None:
         super().__init__(settings, backend)
         self._sampler = KernelSampler(settings, backend)
-        self._shapes = ShapeFinder(self._sampler, self._try_shape)
+        self._shapes = KernelShapes(self._sampler, self._try_shape)
         self._input_roles: list[str] = []
 
     @property
     def hardware(self) -> str:
-        return self.backend.label + (", emulating CUDA" if self.backend.kind == "cpu" else "")
+        return self.backend.label + ", emulating CUDA" * self.is_emulated
+
+    @property
+    def is_emulated(self) -> bool:
+        return self.backend.kind == "cpu"
 
     def bind_call(self, inputs: list[torch.Tensor], shape: tuple[int, ...]) -> Call:
         self._build(inputs[0].shape)

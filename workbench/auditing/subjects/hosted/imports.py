@@ -1,0 +1,52 @@
+"""Finds which modules a function or an object uses, when it was loaded before any `Host`."""
+
+import functools
+import sys
+from collections.abc import Iterator
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+from workbench.core.frames import FRAME_KINDS, FrameKind
+
+
+def modules_used_by(code: object) -> set[str]:
+    """Names the modules of all that it refers to, through the user's own modules and classes."""
+    names: set[str] = set()
+    waiting, seen = [code], {id(code): code}
+    while waiting:
+        thing = waiting.pop()
+        name = _module_of(thing)
+        names.add(name)
+        for part in _parts_of(thing, name):
+            if id(part) not in seen:
+                seen[id(part)] = part
+                waiting.append(part)
+    return names
+
+
+def _module_of(thing: Any) -> str:
+    kind = type(thing)  # Asking a proxy for its class could run its code.
+    if issubclass(kind, ModuleType):
+        return str(thing.__name__)
+    return str(thing.__module__ if issubclass(kind, type | FunctionType) else kind.__module__)
+
+
+def _parts_of(thing: Any, module: str) -> Iterator[Any]:
+    kind = type(thing)
+    if kind is functools.partial:
+        yield from (thing.func, *thing.args, *thing.keywords.values())
+    elif kind is MethodType:
+        yield from (thing.__func__, thing.__self__)
+    elif kind is FunctionType:
+        yield getattr(thing, "__wrapped__", None)
+        if FRAME_KINDS[thing.__code__.co_filename] is FrameKind.USER:
+            yield from thing.__globals__.values()
+            cells = (cell for cell in thing.__closure__ or () if cell != type(cell)())
+            yield from (cell.cell_contents for cell in cells)
+    elif _is_the_users(module):
+        yield from (kind, *getattr(thing, "__dict__", {}).values())
+
+
+def _is_the_users(module: str) -> bool:
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return FRAME_KINDS[file] is FrameKind.USER if file else module == "__main__"
