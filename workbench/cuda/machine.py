@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from workbench.core.findings import Where
 
@@ -18,6 +18,8 @@ MAX_SHARED_BYTES = 227 << 10
 UNWRITTEN = 0xA5
 """Each byte of an output holds this before a launch."""
 NOT_CHOSEN = 2**64 - 1
+_BFLOAT16 = "E"
+_C_NAMES = {"float32": "float", "float64": "double", "float16": "half", "bfloat16": "nv_bfloat16"}
 
 Use = Literal["input", "output", "kept"]
 Triple = tuple[int, int, int]
@@ -40,14 +42,39 @@ class CType(NamedTuple):
         return self.pointee_bytes >= 0
 
     @property
+    def is_float(self) -> bool:
+        return self.kind in ("f", _BFLOAT16)
+
+    @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(f"{self.kind}{self.number_bytes}")
+        """What holds its numbers in NumPy. That has no bfloat16, whose bits go in a uint16."""
+        return np.dtype(f"{'u' if self.kind == _BFLOAT16 else self.kind}{self.number_bytes}")
+
+    @property
+    def dtype_name(self) -> str:
+        """What torch calls its numbers."""
+        return "bfloat16" if self.kind == _BFLOAT16 else self.dtype.name
+
+    def encode(self, values: ArrayLike) -> NDArray[Any]:
+        """Returns the nearest numbers of this type, as a contiguous array of `dtype`."""
+        if self.kind != _BFLOAT16:
+            return np.ascontiguousarray(values, self.dtype)
+        floats = np.ascontiguousarray(values, np.float32)
+        bits = floats.view(np.uint32)
+        nearest = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        return np.where(np.isnan(floats), 0x7FFF, nearest).astype(np.uint16)
+
+    def decode(self, stored: NDArray[Any]) -> NDArray[Any]:
+        """Returns the numbers that an array of `dtype` stands for."""
+        if self.kind != _BFLOAT16:
+            return stored
+        return (stored.astype(np.uint32) << 16).view(np.float32)
 
     def __str__(self) -> str:
         if self.kind in "VO":
             name = "pointer" if self.kind == "O" else "struct" if self.number_bytes else "void"
         else:
-            name = {"float32": "float", "float64": "double"}.get(self.dtype.name, self.dtype.name)
+            name = _C_NAMES.get(self.dtype_name, self.dtype_name)
         return name + "*" * self.is_pointer
 
 

@@ -49,6 +49,7 @@ class _Array(NamedTuple):
 
 def gpu_source(program: Program) -> str:
     headers = [name for name in program.libraries if re.match(_DEVICE_LIBRARIES, name)]
+    headers += [name for name in program.float16_headers if name not in headers]
     if program.uses_curand:
         headers.append(find_header("curand_kernel.h", cuda_major=find_nvrtc().major).name)
     types = "".join(

@@ -77,7 +77,7 @@ def run(body, before=""):
     [
         ('asm volatile("exit;");', "", "'asm' is not emulated on the CPU: inline PTX"),
         ("cub::WarpScan<int> scan;", "#include <cub/cub.cuh>", "not emulated on the CPU: CUB"),
-        ("half h = probs[i];", "#include <cuda_fp16.h>", "16-bit floats"),
+        ("__nv_fp8_e4m3 x(probs[i]);", "#include <cuda_fp8.h>", "8-bit floats"),
         ("f<<<1, 1>>>(probs, actions, k);", "", "a kernel from a kernel"),
         ("actions[i] = rand() % k;", "", "'rand' is not emulated on the CPU: a host function"),
         ("actions[i] = __dp4a(1, 2, 3);", "", "If '__dp4a' is part of CUDA"),

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from workbench.auditing.subjects.kernel.arguments import LaunchShape, guess_kernel
 from workbench.core.errors import InputError
 from workbench.core.files import user_path
-from workbench.cuda.source.compiler import EMULATED_ARCHITECTURE, Source, preprocess
+from workbench.cuda.source.compiler import Source, emulated_architecture, preprocess
 from workbench.cuda.source.program import Outline
 from workbench.formats.text import read_text
 from workbench.samplers.catalogue import MAX_SOURCE_BYTES
@@ -35,7 +35,7 @@ def list_kernels(path: Path, include: str = "", define: str = "") -> Listing:
     except ValueError as error:
         raise InputError(f"{error}.") from error
     source = Source(str(path), read_text(path, MAX_SOURCE_BYTES), (path.parent, *folders))
-    outline = Outline(preprocess(source, defines, EMULATED_ARCHITECTURE).text)
+    outline = Outline(preprocess(source, defines, emulated_architecture(source)).text)
     if not outline.kernels:
         raise InputError(f"{path.name} has no __global__ function.")
     names = [kernel.namespace + kernel.name for kernel in outline.kernels]

@@ -62,7 +62,7 @@ _REFUSED = {
     r"thrust ::": "Thrust",
     r"cuda ::": "libcu++ (cuda::)",
     r"(nvcuda|wmma) ::": "tensor cores (wmma)",
-    r"(__half2?|__nv_bfloat162?|nv_bfloat16|__nv_fp8\w+) .*": "16-bit and 8-bit floats",
+    r"__nv_(fp[468]|cvt_)\w+ .*": "8-bit floats, and smaller ones",
     r"(tex[123]D\w*|surf[123]D\w*|cudaTextureObject_t) .*": "textures and surfaces",
     r"curandState(Mtgp32|Sobol|ScrambledSobol)\w* .*": "a generator that the host must set up",
     r"(clock|clock64) \(": "the GPU's clock",
@@ -177,6 +177,7 @@ def translate(program: Program) -> str:
     headers *= "std" in program.words
     if "math_constants.h" in program.libraries:
         headers.append(f'"{find_header("math_constants.h")}"')
+    headers += [f'"{name}"' for name in program.float16_headers]
     if "cooperative_groups" in program.words:
         headers.append('"groups.h"')
     entries = ", ".join(f"WB_ENTRY(::{entry.name})" for entry in program.entries)
@@ -190,15 +191,12 @@ def translate(program: Program) -> str:
 
 
 def _refuse(program: Program, tokens: list[Token]) -> None:
-    patterns = dict(_REFUSED)
-    if "cuda_fp16.h" in program.libraries:
-        patterns[r"half2? [*\w]+"] = "16-bit floats"
-    refused = re.compile("|".join(f"(?P<_{n}>{pattern})" for n, pattern in enumerate(patterns)))
+    refused = re.compile("|".join(f"(?P<_{n}>{pattern})" for n, pattern in enumerate(_REFUSED)))
     own = {found.name for found in program.outline.definitions}
     for before, token, after in zip(tokens, tokens[1:], tokens[2:], strict=False):
         what = None
         if found := refused.fullmatch(f"{token.text} {after.text}"):
-            what = list(patterns.values())[int(str(found.lastgroup)[1:])]
+            what = list(_REFUSED.values())[int(str(found.lastgroup)[1:])]
         elif token.text in _HOST_FUNCTIONS - own and _is_call(before, after):
             what = "a host function, which no GPU has either"
         if what:

@@ -126,6 +126,11 @@ class Expanded:
     """The headers that were left out."""
 
 
+def emulated_architecture(source: Source) -> int:
+    """The card that the emulator poses as. Code for bfloat16 is often left out on older ones."""
+    return 80 if re.search("bf16|bfloat16", source.text) else EMULATED_ARCHITECTURE
+
+
 def preprocess(source: Source, defines: Sequence[str], architecture: int) -> Expanded:
     """Expands a file's macros and its own headers. Libraries' headers are only noted."""
     lines = source.text.splitlines(keepends=True)

@@ -35,6 +35,8 @@ _HOST_ONLY = re.compile(
 
 _STANDARD_TYPES = {f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 _STANDARD_TYPES |= {"size_t"}
+_FLOAT16_HEADERS = {"cuda_fp16.h": r"\b(__\w*)?half", "cuda_bf16.h": r"\b(__\w*|nv_)bfloat16"}
+_BRING_FLOAT16 = r"(torch|ATen|c10|cub|cupy)/|cublas|cudnn|cuda_fp[468]|mma\.h"
 
 
 class Token(NamedTuple):
@@ -252,6 +254,17 @@ class Program:
     def uses_curand(self) -> bool:
         included = any(name.startswith("curand") for name in self.libraries)
         return included and any(word.startswith("curand") for word in self.words)
+
+    @property
+    def float16_headers(self) -> list[str]:
+        """CUDA's headers of 16-bit floats that it includes, or may get through a library's."""
+        words = " ".join(self.words)
+        is_indirect = any(re.match(_BRING_FLOAT16, name) for name in self.libraries)
+        return [
+            header
+            for header, used in _FLOAT16_HEADERS.items()
+            if header in self.libraries or (is_indirect and re.search(used, words))
+        ]
 
     def text(self, changes: Sequence[tuple[Token, str]] = ()) -> str:
         """Returns the kept code with `changes` made. The rest is blanked, so lines do not move."""

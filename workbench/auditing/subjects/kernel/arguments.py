@@ -140,15 +140,15 @@ class Argument:
             return 0
         sizes = {**shape._asdict(), "threads": shape.threads, "step": 0, "offset": 0}
         dtype = self.type.dtype
-        if self.role == "seed" and dtype.kind in "iu":
+        if self.role == "seed" and self.type.kind in "iu":
             return seed
         value = sizes.get(self.role, _real(self.role))
-        if value is None or (dtype.kind != "f" and re.fullmatch(r"-?\d+", self.role)):
+        if value is None or (not self.type.is_float and re.fullmatch(r"-?\d+", self.role)):
             value = shape.whole_number(self.role, setting)
         low, high = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (0, 1)
-        if dtype.kind != "f" and not (low <= value <= high and value == int(value)):
+        if not self.type.is_float and not (low <= value <= high and value == int(value)):
             raise SettingError(setting, f"'{self.name}' is {self.type}, which cannot hold {value}.")
-        return int.from_bytes(np.array(value).astype(dtype).tobytes(), "little")
+        return int.from_bytes(self.type.encode(value).tobytes(), "little")
 
 
 def split_roles(text: str) -> list[str]:
@@ -189,12 +189,12 @@ def require_inputs(arguments: Sequence[Argument], dtype: str, kind: str) -> None
     if "actions" not in roles:
         raise SettingError("args", "one parameter must be actions, where the kernel writes them.")
     for argument in arguments:
-        if argument.role in REAL_INPUTS and argument.type.dtype.name != dtype:
+        if argument.role in REAL_INPUTS and argument.type.dtype_name != dtype:
             raise SettingError(
                 "dtype",
                 f"{argument.role} would be a {dtype} tensor, but '{argument.name}' is a "
                 f"{argument.type}, which would misread its bytes. Use --dtype "
-                f"{argument.type.dtype.name}, or change the parameter's type.",
+                f"{argument.type.dtype_name}, or change the parameter's type.",
             )
 
 
@@ -215,7 +215,7 @@ def _mismatch(role: str, type: CType) -> str | None:
         return f"is {type}, but {role} is an array. Are the roles in the right order?"
     if not type.pointee_bytes:
         return f"is a void*, so the size of {role} cannot be known."
-    if role in (*REAL_INPUTS, "log_probs") and type.kind != "f":
+    if role in (*REAL_INPUTS, "log_probs") and not type.is_float:
         return f"is a {type}, but {role} is a tensor of floats. Are the roles in the right order?"
     if role in ("actions", "mask") and type.kind in "VO":
         return f"is a {type}, but {role} is a tensor of numbers. Are the roles in the right order?"
@@ -236,7 +236,7 @@ def guess_roles(
     roles = [_by_name(name, type) for name, type in zip(names, types, strict=False)]
     if "log_probs" in roles and not {"probs", "logits", "mean"} & set(roles):
         roles[roles.index("log_probs")] = "logits"
-    for kinds, wanted in (("f", ["probs", "logits", "mean"]), ("iu", ["actions"])):
+    for kinds, wanted in (("fE", ["probs", "logits", "mean"]), ("iu", ["actions"])):
         open_ = [
             n for n, t in enumerate(types) if not roles[n] and t.is_pointer and t.kind in kinds
         ]
@@ -265,6 +265,12 @@ def guess_roles(
             "scratch.",
         )
     return roles
+
+
+def guess_dtype(arguments: Sequence[Argument]) -> dict[str, str]:
+    """Returns the setting for a kernel whose rows are 16-bit floats, and nothing for any other."""
+    rows = [argument.type for argument in arguments if argument.role in REAL_INPUTS]
+    return {"dtype": type.dtype_name for type in rows if type.number_bytes == 2}
 
 
 def lone_size(roles: Sequence[str]) -> str:
@@ -309,6 +315,6 @@ def _by_name(name: str, type: CType) -> str:
     for role, pattern in (_ARRAY_NAMES if type.is_pointer else _NUMBER_NAMES).items():
         needs_floats = role in ("log_std", "mean", "log_probs", "logits", "probs", "1")
         allows_floats = needs_floats or role in ("mask", "scratch", "actions")
-        if re.search(pattern, words) and (allows_floats if type.kind == "f" else not needs_floats):
+        if re.search(pattern, words) and (allows_floats if type.is_float else not needs_floats):
             return role.strip()
     return ""

@@ -11,6 +11,7 @@ from workbench.auditing.subjects.kernel.arguments import (
     LaunchShape,
     bind_roles,
     geometry_for,
+    guess_dtype,
     guess_init,
     guess_kernel,
     guess_roles,
@@ -29,7 +30,7 @@ from workbench.cuda.emulation.process import Emulator
 from workbench.cuda.gpu import GpuBackend
 from workbench.cuda.machine import MAX_BLOCK, MAX_SHARED_BYTES, CType, Machine
 from workbench.cuda.plain_gpu import PlainGpu
-from workbench.cuda.source.compiler import EMULATED_ARCHITECTURE, CompileError, Source, preprocess
+from workbench.cuda.source.compiler import CompileError, Source, emulated_architecture, preprocess
 from workbench.cuda.source.program import Entry, Outline, Program, find_kernel
 from workbench.formats.text import read_text, with_newlines
 from workbench.samplers.catalogue import (
@@ -152,7 +153,7 @@ class KernelSampler:
             return sessions
 
     def _emulate(self, shape: LaunchShape) -> Session:
-        program = self.file.program(shape, EMULATED_ARCHITECTURE)
+        program = self.file.program(shape)
         if program not in self._builds:
             self._builds[program] = build_program(program)
         backend = self._backend
@@ -190,7 +191,9 @@ class KernelFile:
     def missing_headers(self) -> list[str]:
         return next((program.missing_headers for program in self._programs.values()), [])
 
-    def program(self, shape: LaunchShape, architecture: int) -> Program:
+    def program(self, shape: LaunchShape, architecture: int | None = None) -> Program:
+        """Returns the device code for a card of that architecture, or else for the emulator."""
+        architecture = architecture or emulated_architecture(self._source)
         defines = [shape.fill(define) for define in self._defines]
         names = shape.fill(self._name), shape.fill(self.settings.init.strip())
         key = (architecture, *names, *defines)
@@ -212,7 +215,10 @@ class KernelFile:
             with self._showing_the_guess(setting):
                 calls.append(self._call(entry, machine.signature(number), setting))
         with self._showing_the_guess("args"):
-            require_inputs(calls[0].arguments, settings.dtype, settings.sampler_kind)
+            if settings.sampler_kind == "categorical" and settings.dtype == "float32":
+                self.guessed |= guess_dtype(calls[0].arguments)
+            dtype = self.guessed.get("dtype", settings.dtype)
+            require_inputs(calls[0].arguments, dtype, settings.sampler_kind)
         geometry = geometry_for(settings, shape)
         for call in calls:
             if math.prod(geometry.block) > (call.most_threads or MAX_BLOCK):

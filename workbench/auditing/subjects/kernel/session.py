@@ -12,7 +12,7 @@ from workbench.auditing.subjects.kernel.arguments import ARRAYS, Argument, Launc
 from workbench.auditing.subjects.kernel.faults import Event, FaultReporter, KernelFaultError
 from workbench.core.errors import SettingError
 from workbench.core.findings import Finding, Where
-from workbench.cuda.machine import NOT_CHOSEN, UNWRITTEN, Geometry, Launches, Machine, Outcome
+from workbench.cuda.machine import NOT_CHOSEN, UNWRITTEN, CType, Geometry, Launches, Machine, Outcome
 from workbench.cuda.plain_gpu import PlainGpu
 
 Array = NDArray[Any]
@@ -72,7 +72,7 @@ class Session:
         self._warnings = warnings
         self.ended = False
         self._arrays: dict[str, tuple[int, int]] = {}
-        self._outputs: list[tuple[str, np.dtype[Any], tuple[int, ...]]] = []
+        self._outputs: list[tuple[str, CType, tuple[int, ...]]] = []
         self._inputs: dict[str, Array] = {}
         self._step = self._careful = self._set_ups = 0
         self._needs_set_up = len(plan.calls) > 1
@@ -81,8 +81,8 @@ class Session:
     def load(self, inputs: Mapping[str, Array]) -> None:
         for argument in self.plan.calls[0].arguments:
             if ARRAYS.get(argument.role) == "input":
-                values = np.ascontiguousarray(inputs[argument.role], argument.type.dtype)
-                self._inputs[argument.role] = values
+                values = argument.type.encode(inputs[argument.role])
+                self._inputs[argument.role] = argument.type.decode(values)
                 self.machine.upload(self._arrays[argument.key][0], values)
         self._careful = _CAREFUL_LAUNCHES
         # A set-up kernel that reads the inputs builds a table from them, which is now stale.
@@ -157,15 +157,18 @@ class Session:
     def _split(self, outcome: Outcome) -> dict[str, Array]:
         assert outcome.outputs is not None
         outputs, start = {}, 0
-        for role, dtype, shape in self._outputs:
+        for role, type, shape in self._outputs:
+            dtype = type.dtype
             end = start + math.prod(shape) * dtype.itemsize
             values = np.ascontiguousarray(outcome.outputs[:, start:end]).view(dtype)
             blank = int.from_bytes(bytes([UNWRITTEN]) * dtype.itemsize, "little")
             unwritten = values.view(f"u{dtype.itemsize}") == blank
-            if unwritten.any():
+            # As a float16 the blank is -0.022, which a kernel may well have written.
+            is_plausible = dtype == np.float16 and (role == "log_probs" or self.plan.continuous)
+            if not is_plausible and unwritten.any():
                 given = self._inputs.get("probs", self._inputs.get("logits"))
                 raise self._blamed(self.reporters[0].unwritten(role, unwritten, given))
-            outputs[role], start = values.reshape(-1, *shape), end
+            outputs[role], start = type.decode(values).reshape(-1, *shape), end
         return outputs
 
     def _require_order(self, entry: int, outcome: Outcome) -> None:
@@ -174,12 +177,14 @@ class Session:
 
     def _require_unchanged(self, outcome: Outcome) -> None:
         """Compares up to rounding: rescaling a row that already sums to 1 is harmless."""
+        types = {argument.role: argument.type for argument in self.plan.calls[0].arguments}
         for role, given in self._inputs.items():
-            content = self.machine.download(self._arrays[role][0])
-            if content == given.tobytes():
+            content, type = self.machine.download(self._arrays[role][0]), types[role]
+            now = type.decode(np.frombuffer(content, type.dtype)).reshape(given.shape)
+            if now.tobytes() == given.tobytes():
                 continue
-            now = np.frombuffer(content, given.dtype).reshape(given.shape)
-            if not np.allclose(now, given, 2e-3, 0, equal_nan=True):
+            rounding = 2e-2 if type.dtype_name == "bfloat16" else 2e-3
+            if not np.allclose(now, given, rounding, 0, equal_nan=True):
                 raise self.reporters[0].changed_input(role, outcome.events.get("writes-input", {}))
 
     def _bind(self, call: KernelCall, setting: str) -> list[int]:
@@ -207,7 +212,7 @@ class Session:
             address = self.machine.allocate(key, ARRAYS[role], size, element)
             self._arrays[key] = address, element
             if ARRAYS[role] == "output":
-                self._outputs.append((role, type.dtype, shape))
+                self._outputs.append((role, type, shape))
             if role == "state" and type.kind in "iu" and len(self.plan.calls) == 1:
                 # With no set-up kernel, the host would have seeded them.
                 bits = np.random.default_rng([self.plan.seed, len(self._arrays)]).bytes(size)

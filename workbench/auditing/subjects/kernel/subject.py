@@ -26,7 +26,7 @@ from workbench.auditing.subjects.kernel.shapes import ShapeFinder
 from workbench.core.common_checks import CRASH, HANG, RACE
 from workbench.core.findings import Finding
 from workbench.cuda.backend import Backend
-from workbench.cuda.machine import MAX_BLOCK
+from workbench.cuda.machine import MAX_BLOCK, CType
 from workbench.samplers.checks import (
     BAD_INPUT,
     BARRIER,
@@ -58,6 +58,7 @@ class KernelSubject(Subject):
         self._sampler = KernelSampler(settings, backend)
         self._shapes = ShapeFinder(self._sampler, self._try_shape)
         self._input_roles: list[str] = []
+        self._types: dict[str, CType] = {}
 
     @property
     def hardware(self) -> str:
@@ -70,7 +71,11 @@ class KernelSubject(Subject):
         def call() -> tuple[torch.Tensor, torch.Tensor | None]:
             actions, log_probs, _ = self._sampler.draw(arrays, 1)
             first = self._as_tensor(actions[0])
-            return first, None if log_probs is None else self._as_tensor(log_probs[0])
+            if log_probs is None:
+                return first, None
+            # Their own type says how much rounding to allow.
+            dtype = getattr(torch, self._types["log_probs"].dtype_name)
+            return first, self._as_tensor(log_probs[0]).to(dtype)
 
         return call
 
@@ -101,7 +106,7 @@ class KernelSubject(Subject):
         guessed = self._sampler.file.guessed
         options = " ".join(
             f"--{name.replace('_', '-')} {guessed[name]}"
-            for name in ("args", "init", "init_args")
+            for name in ("args", "init", "init_args", "dtype")
             if name in guessed
         )
         kernel = f"the kernel {guessed['kernel']}" if "kernel" in guessed else ""
@@ -175,13 +180,19 @@ class KernelSubject(Subject):
             self._input_roles = [r for r, use in ARRAYS.items() if use == "input" and r in roles]
             logits = self.settings.logits or "logits" in roles
             self.settings = self.settings.changed({"logits": logits, "mask": "mask" in roles})
+            self.dtype = getattr(torch, self._sampler.file.guessed.get("dtype", self.settings.dtype))
+            if self.dtype.itemsize == 2:
+                # Twice what rounding a row can move. More would leave bfloat16 no room to pass.
+                self.tolerance = torch.finfo(self.dtype).eps / 2
+            self._types = {a.role: a.type for a in session.plan.calls[_SAMPLER].arguments}
 
     def _arrays(self, probs: Floats) -> dict[str, Array]:
         self._build(probs.shape)
         return self._by_role(self.inputs(probs))
 
     def _by_role(self, inputs: list[torch.Tensor]) -> dict[str, Array]:
-        arrays = (tensor.cpu().numpy() for tensor in inputs)
+        widened = (x.float() if x.dtype is torch.bfloat16 else x for x in inputs)
+        arrays = (tensor.cpu().numpy() for tensor in widened)
         return dict(zip(self._input_roles, arrays, strict=True))
 
     def _try_shape(self, shape: LaunchShape) -> None:

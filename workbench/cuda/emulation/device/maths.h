@@ -71,7 +71,8 @@ WB_CALL To same_bits(From from) {
 template <class To>
 WB_UNWATCHED To saturated(long double x) {
     typedef std::numeric_limits<To> Range;
-    return x != x ? 0 : x <= Range::min() ? Range::min() : x >= Range::max() ? Range::max() : To(x);
+    if (x != x) return sizeof(To) == 8 ? To(1ull << 63) : 0;
+    return x <= Range::min() ? Range::min() : x >= Range::max() ? Range::max() : To(x);
 }
 
 // The nearest float that does not lie beyond x, seen from `towards`.
@@ -115,6 +116,7 @@ inline int __mulhi(int a, int b) { return (long long)a * b >> 32; }
 inline unsigned __umulhi(unsigned a, unsigned b) { return wb::u64(a) * b >> 32; }
 inline long long __mul64hi(long long a, long long b) { return __int128(a) * b >> 64; }
 inline wb::u64 __umul64hi(wb::u64 a, wb::u64 b) { return (unsigned __int128)a * b >> 64; }
+inline int __hadd(int a, int b) { return ((long long)a + b) >> 1; }
 inline int __mul24(int a, int b) { return (a << 8 >> 8) * (b << 8 >> 8); }
 inline unsigned __umul24(unsigned a, unsigned b) { return (a & 0xFFFFFF) * (b & 0xFFFFFF); }
 

@@ -79,3 +79,9 @@ template <class T> WB_CALL T __ldg(const T* at) { return *at; }
 #define __ldca __ldg
 #define __ldcg __ldg
 #define __ldcs __ldg
+#define __ldlu __ldg
+#define __ldcv __ldg
+template <class T> WB_CALL void __stwb(T* at, wb::Same<T> value) { *at = value; }
+#define __stcg __stwb
+#define __stcs __stwb
+#define __stwt __stwb
