@@ -1,0 +1,198 @@
+"""The rows that a sampler of tokens is given. Each is logits in falling order, [rows, K].
+
+A draw from a large vocabulary is dear, and which row shows a mistake depends on all four options
+together. So many rows are made up, and those are kept in which the usual mistakes show most.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import scipy
+import torch
+
+from workbench.auditing.statistics.sequential import Floats
+from workbench.auditing.subjects.base import Draw, Subject
+from workbench.auditing.tokens.filters import Filters, Ranked, Ranks, Target
+from workbench.auditing.tokens.mistakes import usual_mistakes
+
+_CANDIDATE_TOKENS = 2**15
+_PLAIN = 0.1  # a separation that some hundred draws show; more is no better
+_FAR = 40  # so far below the rest that a whole vocabulary of such tokens weighs nothing
+_DECOY = 0.7
+
+
+def least_width(filters: Filters) -> int:
+    """Returns a vocabulary in which each filter has something to cut. Kernels like powers of 2."""
+    return 1 << math.ceil(math.log2(max(16, filters.top_k + 4, min(4 / filters.top_p, 256))))
+
+
+def lifelike_row(width: int) -> Floats:
+    """Returns a row as a language model's: a few likely tokens, and a long tail by Zipf's law."""
+    return np.asarray(-1.2 * np.log(np.arange(width) + 2.0)[None])
+
+
+def tail_row(filters: Filters, width: int) -> Floats:
+    """Returns one likely token, and equally rare ones of which the filters keep all they can."""
+    head = min(filters.top_k or width, width) * filters.top_p
+    head = min(head, 0.5 / filters.min_p) if filters.min_p else head
+    return np.asarray(-filters.temperature * math.log(max(head, 1)) * (np.arange(width) > 0)[None])
+
+
+class Candidates:
+    """Made-up rows of that width, and what each sound order of the filters does with them."""
+
+    def __init__(self, filters: Filters, subject: Subject, width: int) -> None:
+        self._filters, self._width = filters, width
+        self._logits = _made_up(filters, min(width, least_width(filters)))
+        self._rows = as_given(subject, self._logits)[1]
+        self._targets = [Target(self._rows, order) for order in filters.orders()]
+
+    def telling(self, count: int) -> Floats:
+        """Returns the rows that best tell each order from the others and from every mistake."""
+        orders = self._filters.orders()
+        wrong = [mistake.filters for order in orders for mistake in usual_mistakes(order)]
+        sound = list(map(_root_shares, self._targets))
+        others = (_root_shares(Target(self._rows, other)) for other in [*orders, *wrong])
+        gaps = np.array([_separation(one, other) for other in others for one in sound])
+        gaps = np.sqrt(np.minimum(gaps, _PLAIN))
+        gaps /= np.maximum(gaps.max(1, keepdims=True), 1e-9)
+        chosen, covered = list[int](), np.zeros((len(gaps), 1))
+        for _ in range(count):
+            # What no row shows yet counts for most. After that, a second look is worth a little.
+            worth = np.sqrt(np.maximum(gaps, covered)).sum(0) + 1e-3 * gaps.sum(0)
+            worth[chosen] = -1
+            chosen.append(int(worth.argmax()))
+            covered = np.maximum(covered, gaps[:, chosen[-1:]])
+        return self._widened(chosen)
+
+    def finest(self) -> Floats:
+        """Returns a row for measuring a small bias: its cut-off is certain, its shares unequal."""
+        ranks = np.arange(self._logits.shape[1])
+        worth = np.ones(len(self._logits))
+        for target in self._targets:
+            shares = target.shares(ranks, ranks + 1)[0]
+            logs = np.log(np.maximum(shares, 1e-300))
+            spread = (shares * (logs - (shares * logs).sum(1, keepdims=True)) ** 2).sum(1)
+            own = 1e-9 + np.minimum(spread, 0.5) * (1 - shares[:, 0]) ** 2
+            worth = np.minimum(worth, own * target.is_certain[:, 0])
+        return self._widened([int(worth.argmax())])
+
+    def _widened(self, chosen: list[int]) -> Floats:
+        rows = self._logits[chosen]
+        rest = rows[:, -1:] - _FAR * self._filters.temperature
+        return np.hstack([rows, np.repeat(rest, self._width - rows.shape[1], 1)])
+
+
+def _made_up(filters: Filters, width: int) -> Floats:
+    """Returns slopes with steps in them, some at top-k and min-p, and some that end early."""
+    random, count = np.random.default_rng(5), max(16, _CANDIDATE_TOKENS // width)
+
+    def spread(low: float, high: float) -> Floats:
+        return np.exp(random.uniform(math.log(low), math.log(high), (count, 1)))
+
+    def some(share: float) -> Floats:
+        return np.asarray(random.random((count, 1)) < share, dtype=np.float64)
+
+    ranks = np.arange(width)
+    falls = spread(0.05 / width, 1.5) * random.uniform(0.5, 1.5, (count, width))
+    falls += (ranks == spread(1, width).astype(int)) * spread(0.1, 4) * some(0.5)
+    if filters.top_k:
+        falls += (np.abs(ranks - filters.top_k) <= 1) * spread(0.05, 0.6) * some(0.7)
+    if filters.min_p:
+        near = np.abs(-math.log(filters.min_p) + random.normal(0, 0.5, (count, 1)))
+        falls += (ranks == spread(1, min(width, 6)).astype(int)) * near * some(0.4)
+    falls[:, 0] = 0
+    # Without the temperature's factor, a row survives rounding even if that is tiny.
+    logits = -falls.cumsum(1) * np.where(some(0.85), filters.temperature, 1)
+    return np.where((ranks >= spread(2, width + 1)) * some(0.4), -np.inf, logits)
+
+
+def _root_shares(target: Target) -> tuple[Floats, Floats]:
+    """Returns the shares of each rank, and of all from it on, where their noise is even."""
+    width = target.rows.logits.shape[1]
+    ranks = np.arange(width)
+    low, high = target.shares(np.tile(ranks, 2), np.append(ranks + 1, np.full(width, width)))
+    return np.arcsin(np.sqrt(low, dtype=np.float32)), np.arcsin(np.sqrt(high, dtype=np.float32))
+
+
+def _separation(one: tuple[Floats, Floats], other: tuple[Floats, Floats]) -> Floats:
+    """Returns, for each row, about what one draw tells of which target it came from."""
+    return np.asarray(np.maximum(one[0] - other[1], other[0] - one[1]).max(1).clip(0) ** 2)
+
+
+def as_given(
+    subject: Subject, logits: Floats, offset: Floats | float = 0
+) -> tuple[list[torch.Tensor], Ranked]:
+    """Returns the subject's inputs for these rows, and the logits that those really hold."""
+    if not subject.settings.logits:
+        given = subject.inputs(scipy.special.softmax(logits, 1))
+        with np.errstate(divide="ignore"):
+            held = np.log(given[0].double().cpu().numpy())
+    else:
+        # 16 bits are finest around 0. Wider types get log-probabilities, as any sampler does.
+        is_coarse = subject.dtype.itemsize == 2
+        top = logits[:, :1] if is_coarse else scipy.special.logsumexp(logits, 1, keepdims=True)
+        values, allowed = logits - top + offset, logits > -np.inf
+        given = [subject.tensor(values)]
+        if subject.settings.mask:  # A forbidden token would be the likeliest, but for the mask.
+            mask = torch.tensor(allowed, device=subject.backend.device)
+            given = [torch.where(mask, given[0], given[0][:, :1] + 1), mask]
+        held = given[0].double().cpu().numpy()
+    if subject.settings.mask:
+        held = np.where(given[1].cpu().numpy(), held, -np.inf)
+    return given, Ranked(held, torch.finfo(subject.dtype).eps)
+
+
+def shuffled(count: int, width: int) -> Ranks:
+    """Returns the token of each rank. In the first two rows, the likeliest is at either end."""
+    tokens = np.random.default_rng(6).permuted(np.tile(np.arange(width), (count, 1)), axis=1)
+    for row, end in zip(tokens, (0, width - 1), strict=False):
+        row[row == end], row[0] = row[0], end
+    return tokens
+
+
+class EvenRow(NamedTuple):
+    """Probabilities [1, K] of which the filters keep `count` equal ones, for testing streams.
+
+    A uniform row will not do: it is all ties, so any part of it may be kept.
+    """
+
+    probs: Floats
+    count: int
+    symbols: torch.Tensor
+    """For each token, a number below `count`. The kept tokens have one each."""
+
+    @classmethod
+    def find(
+        cls, orders: list[Filters], subject: Subject, width: int, most: int
+    ) -> "EvenRow | None":
+        """Returns the row with the most tokens up to `most`, or None if only one is ever kept."""
+        filters, tokens = orders[0], shuffled(1, width)[0]
+        for count in range(min(most, width, filters.top_k or width), 1, -1):
+            # Less likely tokens put top-p in the middle of the last kept one.
+            spare = max(0, (count - 0.5) / filters.top_p - count)
+            decoys = math.ceil(spare / _DECOY)
+            if count + decoys > width:
+                continue
+            weights = np.append(np.ones(count), np.full(decoys, spare / max(decoys, 1)))
+            probs = weights[None] ** filters.temperature
+            probs /= probs.sum()
+            with np.errstate(divide="ignore"):
+                held = subject.tensor(np.log(probs) if subject.settings.logits else probs)
+            held = (held.double() if subject.settings.logits else held.double().log()).cpu()
+            rows = Ranked(held.numpy(), torch.finfo(subject.dtype).eps)
+            if all(t.sure == count == t.most for t in (Target(rows, order) for order in orders)):
+                row, symbols = np.zeros((1, width)), np.arange(width) % count
+                row[0, tokens[: count + decoys]], symbols[tokens[:count]] = probs, range(count)
+                device = subject.backend.device
+                return cls(row, count, torch.tensor(symbols, dtype=torch.int32, device=device))
+        return None
+
+    def as_symbols(self, draw: Draw) -> Draw:
+        def symbols(rounds: int) -> torch.Tensor:
+            tokens = draw(rounds)
+            inside = tokens.clamp(0, len(self.symbols) - 1)
+            return torch.where(tokens == inside, self.symbols[inside.long()], -1)
+
+        return symbols
