@@ -9,12 +9,15 @@ from pathlib import Path
 import torch
 from playwright.sync_api import sync_playwright
 
-from tests.auditing.kernels.support import audit_here, errors, sampler_for
+from tests.auditing.kernels.support import audit_here, errors
 from tests.auditing.kernels.zoo import HEALTHY, written
 from tests.views.harness import Server, launch_chromium
 from tests.views.tab import Tab
-from workbench.auditing.subjects.kernel.arguments import LaunchShape
-from workbench.auditing.subjects.kernel.chosen_uniforms import ChosenUniforms
+from workbench.auditing.chosen_uniforms.search import Search
+from workbench.auditing.chosen_uniforms.tasks import tasks_for
+from workbench.auditing.settings import AuditSettings
+from workbench.auditing.subjects.opening import open_subject
+from workbench.cuda.devices import choose_device
 from workbench.samplers.catalogue import BROKEN_KERNELS, example_source
 
 SEEDS = 20
@@ -34,11 +37,12 @@ def emulation(folder: Path) -> None:
 def chosen_uniforms() -> None:
     for name in ("example", "uniform-of-one"):
         edit = BROKEN_KERNELS[name][2:] if name in BROKEN_KERNELS else ("", "")
-        sampler, shape = sampler_for(source=example_source().replace(*edit)), LaunchShape(8, 16, 5)
-        sampler.prepare(shape)
-        search = ChosenUniforms(sampler, lambda probs: {"probs": probs}, shape)
-        start = time.perf_counter()
-        found = search.search()
+        settings = AuditSettings.from_values({"source": example_source().replace(*edit)})
+        subject = open_subject(settings, choose_device("cpu"))
+        shape = subject.fit((8, 16, 5), exact=True)
+        with subject.trials() as trials:
+            search, start = Search(trials, settings), time.perf_counter()
+            found = search.run(tasks_for(subject, shape))
         milliseconds = 1000 * (time.perf_counter() - start)
         print(
             f"{name}: {found and found.code}, {search.cases_tried} cases in {milliseconds:.0f} ms"

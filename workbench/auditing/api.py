@@ -1,19 +1,14 @@
 """`workbench.audit`, and running an audit to its end from a command."""
 
 import os
-import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
-
-import numpy as np
-import torch
 
 from workbench.auditing.job import AuditJob, audit_job
 from workbench.auditing.settings import AuditSettings
 from workbench.core.findings import Report
 from workbench.core.job import Job
-from workbench.cuda.seeds import seed_global_generators
+from workbench.cuda.seeds import seeded
 from workbench.engine.isolation import run_isolated
 
 
@@ -31,7 +26,7 @@ def audit(target: Callable[..., Any] | str | os.PathLike[str], **options: Any) -
         options["device"] = str(options["device"]).removesuffix(":0")
     if callable(target):
         settings = AuditSettings.from_values({**options, "own": "a function"})
-        with _seeded(settings.seed):
+        with seeded(settings.seed):
             return _finish(AuditJob(settings, target))
     settings = AuditSettings.of_subject(os.fspath(target), options)
     if settings.names_server_files and not settings.names_a_recording:
@@ -43,15 +38,3 @@ def _finish(job: Job) -> Report:
     while not job.finished:
         job.advance()
     return job.snapshot().report
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(range(torch.cuda.device_count())):
-        seed_global_generators(seed)
-        try:
-            yield
-        finally:
-            random.setstate(python)
-            np.random.set_state(numpy)

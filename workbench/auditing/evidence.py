@@ -115,7 +115,10 @@ class Evidence:
         return report
 
     def _with_rare(self, findings: list[Finding]) -> list[Finding]:
-        """Adds `rare` as the proof of a finding with its code, or else as the last error."""
+        """Adds `rare` as the proof of a finding with its code, or else as the last error.
+
+        A sampler that draws from quite another distribution has that as the cause of `rare` too.
+        """
         if not (rare := self.rare):
             return findings
         for at, seen in enumerate(findings):
@@ -123,6 +126,9 @@ class Evidence:
                 message = f"{rare.message} It also happens by chance. {seen.message}"
                 proved = replace(rare, message=message, evidence=seen.evidence | rare.evidence)
                 return [*findings[:at], proved, *findings[at + 1 :]]
+        for at, seen in enumerate(findings):
+            if seen.code == BIAS.code and seen.evidence.get("largest", 0) > _GROSS_BIAS:
+                return [*findings[:at], _fold(seen, [rare]), *findings[at + 1 :]]
         return sorted([*findings, rare], key=lambda f: f.severity != "error")
 
     def _ordered(self) -> list[Finding]:
@@ -160,6 +166,7 @@ class Evidence:
 
 def _fold(cause: Finding, consequences: list[Finding]) -> Finding:
     also = [{"code": finding.code, "message": finding.message} for finding in consequences]
+    also = cause.evidence.get("consequences", []) + also
     explanation = next((f for f in consequences if f.evidence.get("cause") == "epsilon"), None)
     if explanation and cause.code == IMPOSSIBLE_ACTION.code:
         cause = replace(

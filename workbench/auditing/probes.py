@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from workbench.auditing.chosen_uniforms.search import try_chosen_uniforms
 from workbench.auditing.counting import ActionCounts
 from workbench.auditing.effort import Effort, Steps
 from workbench.auditing.evidence import Evidence
@@ -77,7 +78,7 @@ class Probes:
         self._subject, self._isolated, self._fixed = subject, isolated, settings.fixed_shape
         if self._fixed:
             require_memory(subject.backend, 100 * math.prod(self._fixed), "That shape", "shape")
-        self._alpha = settings.alpha / _STATISTICAL_TESTS
+        self._settings, self._alpha = settings, settings.alpha / _STATISTICAL_TESTS
         self.evidence = Evidence()
         self.effort = Effort(settings.seconds, settings.draws)
         self.counting_rate = 0.0
@@ -101,8 +102,8 @@ class Probes:
 
     def _categorical(self) -> Steps:
         subject, evidence, small = self._subject, self.evidence, self._shape(8, 16, 5)
-        subject.try_chosen_uniforms(small, evidence)
         self._check_log_probs(small)
+        self._try_chosen_uniforms(small)
         yield from self._streams()
         yield from self._replayed_streams()
 
@@ -161,6 +162,7 @@ class Probes:
             subject.components = self._fixed[2]
             self._fixed = (envs, agents * subject.components, SYMBOLS)
         self._check_log_probs((envs, agents, 0))
+        self._try_chosen_uniforms((envs, agents, subject.components or 3))
         yield from self._streams()
         if not subject.has_repeated:  # Noise of the wrong size can stay in one bin, and yet move.
             evidence.findings.pop(FROZEN.code, None)
@@ -189,6 +191,11 @@ class Probes:
             self.evidence.add([LOG_PROB], finding)
         else:
             self.evidence.skip("none returned.", LOG_PROB)
+
+    def _try_chosen_uniforms(self, shape: Shape) -> None:
+        self.stage = "chosen uniforms"
+        with self.effort.not_counting():
+            try_chosen_uniforms(self._subject, shape, self._settings, self.evidence)
 
     def _streams(self) -> Steps:
         plans = [_StreamPlan(self._fixed, 0.25, 70_000)] if self._fixed else _STREAM_PLANS

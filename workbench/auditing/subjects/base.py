@@ -2,14 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from workbench.auditing.evidence import Evidence
 from workbench.auditing.statistics.frequencies import check_log_probs
 from workbench.auditing.statistics.sequential import ROUNDING, Floats
+from workbench.auditing.subjects.trials import Trials
 from workbench.core.errors import InputError
 from workbench.core.findings import Finding, Where
 from workbench.cuda.backend import Backend
@@ -115,6 +118,10 @@ class Subject(ABC):
         mask = [torch.tensor(allowed, device=self.backend.device)] if self.settings.mask else []
         return [tensor, *mask]
 
+    def possible(self, probs: Floats) -> NDArray[np.bool_]:
+        """Says which actions a sound sampler may draw from `inputs(probs)`."""
+        return probs > 0
+
     def bind(self, probs: Floats) -> Draw:
         """Prepares draws from `probs`, which is [envs, agents, K]."""
         return self.bind_inputs(self.inputs(probs))
@@ -174,8 +181,9 @@ class Subject(ABC):
 
     # The optional probes, which depend on how the sampler is run. Each records its own outcome.
 
-    def try_chosen_uniforms(self, shape: Shape, evidence: Evidence) -> None:  # noqa: B027
-        """Gives the sampler the random numbers at the ends of their range."""
+    def trials(self) -> AbstractContextManager[Trials | None]:
+        """Prepares calls in which a random number is chosen. An ordinary call must come first."""
+        return nullcontext()
 
     def bind_replayed(self, probs: Floats, evidence: Evidence) -> Draw | None:
         """Prepares draws that replay a CUDA graph, if the sampler can be captured in one."""

@@ -6,6 +6,7 @@ into bins with a row's probabilities gives "actions", which every other check ca
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 import numpy as np
@@ -22,6 +23,7 @@ from workbench.auditing.statistics.frequencies import (
 )
 from workbench.auditing.statistics.sequential import Floats
 from workbench.auditing.subjects.base import Call, Draw, Subject
+from workbench.auditing.subjects.trials import Trials
 from workbench.core.findings import Finding
 from workbench.samplers.checks import BIAS, DUPLICATE, OUT_OF_RANGE, SERIAL, TAIL
 
@@ -82,6 +84,9 @@ class ContinuousSubject(Subject):
     def list_coverage(self, evidence: Evidence, stopped: bool) -> None:
         self._inner.list_coverage(evidence, stopped)
 
+    def trials(self) -> AbstractContextManager[Trials | None]:
+        return self._inner.trials()
+
     def close(self) -> None:
         self._inner.close()
 
@@ -102,7 +107,7 @@ class ContinuousSubject(Subject):
     def bind(self, probs: Floats) -> Draw:
         envs, threads, _ = probs.shape
         components = self.components or (2 if threads % 2 == 0 else 1)
-        given = self._parameters((envs, threads // components, components))
+        given = self.parameters((envs, threads // components, components))
         kept, call = [tensor.clone() for tensor in given], self.bind_call(given, given[0].shape)
         ends = torch.tensor(probs[0, 0].cumsum()[:-1], device=self.backend.device)
         edges = torch.special.ndtri(ends)
@@ -121,7 +126,7 @@ class ContinuousSubject(Subject):
             self._sums += (len(finite), float(finite.sum()), float(finite.square().sum()))
             self._farthest = max(self._farthest, float(noise.nan_to_num(0, 0, 0).abs().max()))
             bins = torch.bucketize(noise, edges, out_int32=True)
-            return torch.where(self._allowed(drawn[-rounds:]), bins, -1).view(rounds, envs, threads)
+            return torch.where(self.allowed(drawn[-rounds:]), bins, -1).view(rounds, envs, threads)
 
         return draw
 
@@ -180,7 +185,7 @@ class ContinuousSubject(Subject):
         mean = self._middle + np.resize([-50, 50, 9, -9, 0], shape) * max(1, self._half)
         given = [self.tensor(mean), self.tensor(np.resize([-5, 0, 1], shape))]
         extreme, _ = self.bind_call(given, shape)()
-        if self._allowed(extreme.double()).all() and not seen.strays.any():
+        if self.allowed(extreme.double()).all() and not seen.strays.any():
             return None
         return self._out_of_range()
 
@@ -190,7 +195,7 @@ class ContinuousSubject(Subject):
         return OUT_OF_RANGE.error(f"Some actions are not finite{outside}.", fix)
 
     def check_log_probs(self, envs: int, agents: int, width: int) -> Finding | None:
-        given = self._parameters((envs, agents, self.components or 3), wide=True)
+        given = self.parameters((envs, agents, self.components or 3), wide=True)
         call = self.bind_call(given, given[0].shape)
         before = call()[0].to(torch.float64, copy=True)
         actions, returned = call()
@@ -244,7 +249,7 @@ class ContinuousSubject(Subject):
         # The scaling to [low, high] is a constant, which many leave out on purpose.
         return check_log_probs(returned, [total(1) - scale, total(1)], mistakes, tolerance)
 
-    def _parameters(self, shape: tuple[int, ...], wide: bool = False) -> list[torch.Tensor]:
+    def parameters(self, shape: tuple[int, ...], wide: bool = False) -> list[torch.Tensor]:
         if self._same_for_all:
             return [self.tensor(np.full(shape, value)) for value in self._same_for_all]
         random = np.random.default_rng(4)
@@ -269,7 +274,7 @@ class ContinuousSubject(Subject):
         keep = 1 - self.settings.theta * self.settings.dt
         return torch.as_tensor((noise[1:] - keep * noise[:-1]) / math.sqrt(self.settings.dt))
 
-    def _allowed(self, actions: torch.Tensor) -> torch.Tensor:
+    def allowed(self, actions: torch.Tensor) -> torch.Tensor:
         if not self.bounds:
             return actions.isfinite()
         rounding = 4 * torch.finfo(torch.float32).eps * max(map(abs, self.bounds))

@@ -3,11 +3,9 @@
 import contextlib
 import functools
 import inspect
-import signal
 import sys
-import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
@@ -26,6 +24,9 @@ from workbench.auditing.subjects.base import (
     Subject,
     silently_accepted,
 )
+from workbench.auditing.subjects.function_trials import function_trials
+from workbench.auditing.subjects.time_limit import TooSlow, time_limit
+from workbench.auditing.subjects.trials import Trials
 from workbench.core.arrays import as_array, is_device_array
 from workbench.core.common_checks import CRASH
 from workbench.core.errors import RowError, SettingError
@@ -35,7 +36,7 @@ from workbench.samplers.checks import BAD_INPUT, CHANGES_INPUT, GRAPH_REPLAY, LA
 from workbench.samplers.loading import definition_of, describe, innermost_own_line, users_line
 from workbench.samplers.settings import DrawSettings
 
-_INVALID_ROW_SECONDS = 5
+_INVALID_ROW_SECONDS = 5  # A rejection loop never ends on a row of zeros.
 _VIEWS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "a transposed view": lambda x: x.permute(2, 0, 1).contiguous().permute(1, 2, 0),
     "every other column": lambda x: torch.stack([x, x.roll(1, -1)], -1).flatten(-2)[..., ::2],
@@ -119,6 +120,11 @@ class FunctionSubject(Subject):
             fix = "Work on a copy, or use the operation that is not in place."
             raise MisbehavedError(CHANGES_INPUT.error(message, fix, where))
 
+    def trials(self) -> contextlib.AbstractContextManager[Trials | None]:
+        if not self.settings.own:  # Ours have a generator of their own.
+            return super().trials()
+        return function_trials(self, self._late_errors)
+
     def bind_replayed(self, probs: Floats, evidence: Evidence) -> Draw | None:
         if self.backend.device.type != "cuda" or self.settings.numpy:
             evidence.skip("replay in a CUDA graph needs a GPU.", GRAPH_REPLAY)
@@ -152,11 +158,15 @@ class FunctionSubject(Subject):
         fix = "Check the rows, at least in a debug mode, and raise an error that names the row."
         for name, probs in invalid_tables(*shape, self.settings.logits):
             try:
-                with _time_limit(), warnings.catch_warnings(), np.errstate(all="ignore"):
+                with (
+                    time_limit(_INVALID_ROW_SECONDS),
+                    warnings.catch_warnings(),
+                    np.errstate(all="ignore"),
+                ):
                     warnings.simplefilter("ignore")
                     self.invoke(*self._arguments(self.inputs(probs)))
                     self._late_errors()
-            except _TooSlow:
+            except TooSlow:
                 evidence.add([], BAD_INPUT.warning(f"A {name} row makes it hang.", fix))
                 break
             except (Exception, SystemExit) as error:
@@ -282,29 +292,3 @@ def _takes_only_one(function: Callable[..., Any]) -> bool:
         return False
     positional = [p for p in parameters if p.kind <= p.VAR_POSITIONAL]
     return len(positional) == 1 and positional[0].kind != inspect.Parameter.VAR_POSITIONAL
-
-
-class _TooSlow(BaseException):
-    """Interrupts a call. It is no Exception, so that the user's code does not catch it."""
-
-
-@contextlib.contextmanager
-def _time_limit() -> Iterator[None]:
-    """Stops a rejection loop, which never ends on a row of zeros, even in the caller's process."""
-    can_interrupt = (
-        hasattr(signal, "SIGALRM") and threading.current_thread() is threading.main_thread()
-    )
-    if not can_interrupt or signal.getitimer(signal.ITIMER_REAL)[0]:
-        yield
-        return
-
-    def interrupt(*_: object) -> None:
-        raise _TooSlow
-
-    before = signal.signal(signal.SIGALRM, interrupt)
-    signal.setitimer(signal.ITIMER_REAL, _INVALID_ROW_SECONDS)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, before)

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from workbench.core.findings import Where
 
+WORDS = 2**32
+
 
 class Chosen(NamedTuple):
     """Which of a call's random numbers to replace, counted from 0, and the 32 bits to use.
@@ -24,8 +26,11 @@ class Replaced(NamedTuple):
     function: str
     """The generator's name in its library, such as `tl.rand`."""
     value: float | int
+    """An int if it is random bits, and no uniform."""
     where: Where
     """The user's line that drew it."""
+    bits: int = 32
+    """How many random bits decide the value, where that is more than a word's."""
 
 
 @dataclass

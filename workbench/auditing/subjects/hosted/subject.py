@@ -1,6 +1,7 @@
 """The user's function as a subject without a GPU, so that any kernels it launches are emulated."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,13 @@ from workbench.auditing.rows import hard_rows, tile
 from workbench.auditing.statistics.sequential import Floats
 from workbench.auditing.subjects.base import Call, MisbehavedError, Shape
 from workbench.auditing.subjects.function import FunctionSubject
+from workbench.auditing.subjects.function_trials import function_trials
 from workbench.auditing.subjects.hosted.host import Host, NotEmulatedError
 from workbench.auditing.subjects.hosted.memory import is_unwritten
 from workbench.auditing.subjects.kernel.arguments import LaunchShape
 from workbench.auditing.subjects.kernel.faults import FAULTS, REFUSALS, KernelFaultError
 from workbench.auditing.subjects.shapes import ShapeFinder
+from workbench.auditing.subjects.trials import Trials
 from workbench.core.arrays import as_array
 from workbench.core.errors import RowError
 from workbench.core.findings import Finding, Where
@@ -83,6 +86,12 @@ class HostedSubject(FunctionSubject):
 
     def remarks(self) -> list[Finding]:
         return [*self._shapes.remarks, *self.host.remarks()]
+
+    @contextmanager
+    def trials(self) -> Iterator[Trials | None]:
+        host = self.host
+        with host.ignoring_warnings(), function_trials(self, self._late_errors, host) as trials:
+            yield trials
 
     def check_layout(self, one_hot: Floats, evidence: Evidence) -> None:
         with self.host.ignoring_warnings():

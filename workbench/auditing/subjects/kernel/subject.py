@@ -1,6 +1,7 @@
 """The user's CUDA kernel as a subject of the audit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -18,11 +19,12 @@ from workbench.auditing.subjects.base import (
     whole_actions,
 )
 from workbench.auditing.subjects.kernel.arguments import ARRAYS, LaunchShape
-from workbench.auditing.subjects.kernel.chosen_uniforms import ChosenUniforms
 from workbench.auditing.subjects.kernel.faults import REFUSALS, KernelFaultError
 from workbench.auditing.subjects.kernel.sampler import KernelSampler
 from workbench.auditing.subjects.kernel.session import Array, Session
 from workbench.auditing.subjects.kernel.shapes import KernelShapes
+from workbench.auditing.subjects.kernel.trials import KernelTrials
+from workbench.auditing.subjects.trials import Trials
 from workbench.core.common_checks import CRASH, HANG, RACE
 from workbench.core.findings import Finding
 from workbench.cuda.backend import Backend
@@ -126,17 +128,11 @@ class KernelSubject(Subject):
     def close(self) -> None:
         self._sampler.close()
 
-    def try_chosen_uniforms(self, shape: Shape, evidence: Evidence) -> None:
-        if self._sampler.why_not_emulated:
-            return
-        chosen = ChosenUniforms(self._sampler, self._arrays, shape)
-        evidence.rare = chosen.search()
-        if chosen.cases_tried:
-            evidence.add([CHOSEN_UNIFORMS])
-        elif chosen.saw_curand:
-            evidence.skip("it goes wrong without them.", CHOSEN_UNIFORMS)
-        else:
-            evidence.skip("only cuRAND's uniforms and words can be chosen.", CHOSEN_UNIFORMS)
+    @contextmanager
+    def trials(self) -> Iterator[Trials | None]:
+        sampler = self._sampler
+        with sampler.ignoring_warnings():
+            yield None if sampler.why_not_emulated else KernelTrials(sampler, self._by_role)
 
     def check_bad_input(self, shape: Shape, evidence: Evidence) -> None:
         """A kernel cannot raise. It refuses a row by an assertion, or by writing no action."""
@@ -184,7 +180,9 @@ class KernelSubject(Subject):
             self._input_roles = [r for r, use in ARRAYS.items() if use == "input" and r in roles]
             logits = self.settings.logits or "logits" in roles
             self.settings = self.settings.changed({"logits": logits, "mask": "mask" in roles})
-            self.dtype = getattr(torch, self._sampler.file.guessed.get("dtype", self.settings.dtype))
+            self.dtype = getattr(
+                torch, self._sampler.file.guessed.get("dtype", self.settings.dtype)
+            )
             if self.dtype.itemsize == 2:
                 # Twice what rounding a row can move. More would leave bfloat16 no room to pass.
                 self.tolerance = torch.finfo(self.dtype).eps / 2
