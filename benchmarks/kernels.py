@@ -13,8 +13,8 @@ from tests.auditing.kernels.support import audit_here, errors
 from tests.auditing.kernels.zoo import HEALTHY, written
 from tests.views.harness import Server, launch_chromium
 from tests.views.tab import Tab
-from workbench.auditing.chosen_uniforms.search import Search
-from workbench.auditing.chosen_uniforms.tasks import tasks_for
+from workbench.auditing.chosen_uniforms.search import try_chosen_uniforms
+from workbench.auditing.evidence import Evidence
 from workbench.auditing.settings import AuditSettings
 from workbench.auditing.subjects.opening import open_subject
 from workbench.cuda.devices import choose_device
@@ -40,13 +40,10 @@ def chosen_uniforms() -> None:
         settings = AuditSettings.from_values({"source": example_source().replace(*edit)})
         subject = open_subject(settings, choose_device("cpu"))
         shape = subject.fit((8, 16, 5), exact=True)
-        with subject.trials() as trials:
-            search, start = Search(trials, settings), time.perf_counter()
-            found = search.run(tasks_for(subject, shape))
-        milliseconds = 1000 * (time.perf_counter() - start)
-        print(
-            f"{name}: {found and found.code}, {search.cases_tried} cases in {milliseconds:.0f} ms"
-        )
+        evidence, start = Evidence(), time.perf_counter()
+        list(try_chosen_uniforms(subject, shape, settings, evidence))
+        milliseconds, found = 1000 * (time.perf_counter() - start), evidence.rare
+        print(f"{name}: {found and found.code} in {milliseconds:.0f} ms")
 
 
 def editor(folder: Path) -> None:

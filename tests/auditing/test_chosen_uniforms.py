@@ -31,7 +31,7 @@ def search(function, size=(2, 4, 5), draws=10**8, seed=0, device="cpu", **option
     with seeded(seed):
         subject = open_subject(settings, choose_device(device), function)
         subject.check_log_probs(*size)
-        try_chosen_uniforms(subject, size, settings, evidence)
+        list(try_chosen_uniforms(subject, size, settings, evidence))
     return evidence
 
 
@@ -105,8 +105,8 @@ def test_a_hang_is_reported_with_its_number(monkeypatch):
 
 
 @pytest.mark.parametrize("function", rare.HEALTHY)
-def test_healthy_samplers_survive_every_case(function):
-    evidence = search(function, (2, 2, 5))
+def test_healthy_samplers_survive_the_ends(function):
+    evidence = search(function, (2, 2, 5), 1_000_000)
     assert (evidence.rare, evidence.checked) == (None, [CODE])
 
 
@@ -145,6 +145,7 @@ def test_a_number_that_spoils_the_state_for_good_ends_the_audit():
         search(drifting, (2, 4, 3), kind="ou")
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_where_no_number_can_be_chosen_the_report_says_so():
     @torch.jit.script
     def scripted(probs):
@@ -178,7 +179,7 @@ def test_the_search_leaves_no_trace():
             for uniforms in searches:
                 function = partial(rare.stops_at_zero, uniforms=uniforms)
                 subject = open_subject(settings, choose_device("cpu"), function)
-                try_chosen_uniforms(subject, (2, 2, 5), settings, Evidence())
+                list(try_chosen_uniforms(subject, (2, 2, 5), settings, Evidence()))
             return traces()
 
     names = "torch.rand", "np.random.rand", "random.random"

@@ -29,10 +29,14 @@ _FOR_NOISE = (
 
 
 def proof(
-    task: Task, case: Chosen, trial: Trial, fault: Finding, chance: float | None = None
+    task: Task, case: Chosen, trial: Trial, place: object, chance: float | None = None
 ) -> Finding:
-    """Restates the `fault` of this trial. `chance` is the share of all words that cause it."""
+    """Reports the trial's fault at that place. `chance` is the share of all words that cause it."""
     assert trial.replaced
+    fault = trial.result
+    if not isinstance(fault, Finding):
+        assert isinstance(place, tuple)
+        fault = task.describe(fault, *place)
     function, value, drawn_at, bits = trial.replaced
     start, evidence = task.in_context(f"{function} returns {_show(value)}")
     message = f"{start}: {fault.message[0].lower()}{fault.message[1:]}"
@@ -44,8 +48,8 @@ def proof(
     if chance:
         evidence["chance"] = chance = 2.0**-bits if chance * WORDS == 1 else chance
         message = f"{message.removesuffix('.')}. Such a number comes about {_how_often(chance)}."
-    place = fault.where if fault.where.file else drawn_at
-    where = replace(fault.where, file=place.file, line=place.line)
+    line = fault.where if fault.where.file else drawn_at
+    where = replace(fault.where, file=line.file, line=line.line)
     fix = _advice(task, trial.replaced, evidence["uniform"])
     return replace(fault, message=message, fix=fix, where=where, evidence=fault.evidence | evidence)
 
