@@ -369,7 +369,7 @@ class FaultReporter:
     def number(self, event: Event) -> int:
         """The thread's place in the launch, counting through the blocks."""
         sizes = (*self.geometry.block, *self.geometry.grid)
-        return int(np.ravel_multishow_index(event["thread"] + event["block"], sizes, order="F"))
+        return int(np.ravel_multi_index(event["thread"] + event["block"], sizes, order="F"))
 
     def _error(self, kind: str, event: Event) -> KernelFaultError:
         finding = self._finding(FAULTS[kind], "error", event)
