@@ -188,7 +188,7 @@ class Probes:
     def _continuous(self, subject: ContinuousSubject) -> Steps:
         yield from self._measure_speed()
         evidence = self.evidence
-        envs, agents, _ = self._fixed or self.effort.affordable((8, 64, 0), 0.02, 3)
+        envs, agents, _ = self._fixed or self._shape(8, 64, 0, share=0.02, rounds=3)
         if self._fixed:
             subject.components = self._fixed[2]
             self._fixed = (envs, agents * subject.components, SYMBOLS)
@@ -200,7 +200,7 @@ class Probes:
 
         self.stage = "the shape of the noise"
         row = normal_row(BODY_EDGES + TAIL_EDGES)
-        shape = self._fixed or self.effort.affordable((64, 64, 0), 0.75, _LEAST_STREAM_ROUNDS)
+        shape = self._shape(64, 64, 0, share=0.75, rounds=_LEAST_STREAM_ROUNDS)
         seen = yield from self._count(row, shape, self.effort.last_share(0.75))
         pooled = self._pool(seen, 1)
         self._state_power(pooled, pooled.trials_to_conclude())

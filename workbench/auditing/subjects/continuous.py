@@ -22,7 +22,7 @@ from workbench.auditing.statistics.frequencies import (
     log_prob_finding,
 )
 from workbench.auditing.statistics.sequential import Floats
-from workbench.auditing.subjects.base import Call, Draw, Subject
+from workbench.auditing.subjects.base import Call, Draw, Shape, Subject
 from workbench.auditing.subjects.trials import Trials
 from workbench.core.findings import Finding
 from workbench.samplers.checks import BIAS, DUPLICATE, OUT_OF_RANGE, SERIAL, TAIL
@@ -75,6 +75,12 @@ class ContinuousSubject(Subject):
     ) -> None:
         self._inner.require_unchanged(given, kept)
 
+    def fit(self, shape: Shape, exact: bool) -> Shape:
+        envs, threads, bins = shape
+        components = self._components_among(threads)
+        envs, agents, _ = self._inner.fit((envs, threads // components, components), exact)
+        return envs, agents * components, bins
+
     def explain(self, finding: Finding) -> Finding:
         return self._inner.explain(finding)
 
@@ -106,7 +112,7 @@ class ContinuousSubject(Subject):
 
     def bind(self, probs: Floats) -> Draw:
         envs, threads, _ = probs.shape
-        components = self.components or (2 if threads % 2 == 0 else 1)
+        components = self._components_among(threads)
         given = self.parameters((envs, threads // components, components))
         kept, call = [tensor.clone() for tensor in given], self.bind_call(given, given[0].shape)
         ends = torch.tensor(probs[0, 0].cumsum()[:-1], device=self.backend.device)
@@ -259,6 +265,9 @@ class ContinuousSubject(Subject):
             reach = self._half * (1 if wide else 0.2)
             mean, deviation = self._middle + reach * mean, reach * deviation
         return [self.tensor(mean), self.tensor(np.log(deviation))]
+
+    def _components_among(self, threads: int) -> int:
+        return self.components or (2 if threads % 2 == 0 else 1)
 
     def _noise(
         self, actions: torch.Tensor, mean: torch.Tensor, log_std: torch.Tensor

@@ -7,7 +7,9 @@ from typing import Any
 from workbench.auditing.subjects.base import MisbehavedError, Subject
 from workbench.auditing.subjects.continuous import ContinuousSubject
 from workbench.auditing.subjects.function import FunctionSubject
-from workbench.auditing.subjects.hosted.host import Host, host_for
+from workbench.auditing.subjects.hosted.host import Host, host_for, libraries_among
+from workbench.auditing.subjects.hosted.imports import modules_used_by
+from workbench.auditing.subjects.hosted.on_gpu import GpuHostSubject
 from workbench.auditing.subjects.hosted.subject import HostedSubject
 from workbench.auditing.subjects.kernel.subject import KernelSubject
 from workbench.core.errors import InputError, SettingError
@@ -49,7 +51,10 @@ def _open_function(
         function, late_errors = built_in(settings, backend)
         return FunctionSubject(function, settings, backend, late_errors)
     if not (host := host or host_for(settings.device, settings.kernel_timeout)):
-        return FunctionSubject(function or _load(settings), settings, backend, backend.synchronize)
+        function = function or _load(settings)
+        if libraries_among(modules_used_by(function)):
+            return GpuHostSubject(function, settings, backend)
+        return FunctionSubject(function, settings, backend, backend.synchronize)
     if function is None:
         function = _load_in(host, lambda: _load(settings))
     else:

@@ -241,8 +241,7 @@ class Host:
 
     def _start(self, modules: Iterable[str]) -> bool:
         """Starts the libraries that these modules belong to. Returns whether there are any."""
-        names = [f"{module}." for module in modules]
-        wanted = [key for key in _LIBRARIES if any(name.startswith(f"{key}.") for name in names)]
+        wanted = libraries_among(modules)
         for key in wanted:
             if key not in self._libraries:
                 module, _, kind = _LIBRARIES[key].partition(":")
@@ -269,6 +268,12 @@ _PACKAGES = {key.partition(".")[0] for key in _LIBRARIES}
 def host_for(device: str, timeout: float, callers: Collection[str] = ()) -> Host | None:
     """Returns a host, unless there is a GPU and the `device` setting allows it."""
     return Host(timeout, callers) if device == "cpu" or not torch.cuda.is_available() else None
+
+
+def libraries_among(modules: Iterable[str]) -> list[str]:
+    """Names the libraries of kernels that these modules belong to."""
+    names = [f"{module}." for module in modules]
+    return [key for key in _LIBRARIES if any(name.startswith(f"{key}.") for name in names)]
 
 
 def _not_emulated(what: str, where: Where) -> NotEmulatedError:

@@ -8,16 +8,14 @@ import numpy as np
 import torch
 
 from workbench.auditing.evidence import Evidence
-from workbench.auditing.rows import hard_rows, tile
 from workbench.auditing.statistics.sequential import Floats
 from workbench.auditing.subjects.base import Call, MisbehavedError, Shape
 from workbench.auditing.subjects.function import FunctionSubject
 from workbench.auditing.subjects.function_trials import function_trials
 from workbench.auditing.subjects.hosted.host import Host, NotEmulatedError
 from workbench.auditing.subjects.hosted.memory import is_unwritten
-from workbench.auditing.subjects.kernel.arguments import LaunchShape
+from workbench.auditing.subjects.hosted.shapes import HostShapes
 from workbench.auditing.subjects.kernel.faults import FAULTS, REFUSALS, KernelFaultError
-from workbench.auditing.subjects.shapes import ShapeFinder
 from workbench.auditing.subjects.trials import Trials
 from workbench.core.arrays import as_array
 from workbench.core.errors import RowError
@@ -27,7 +25,6 @@ from workbench.samplers.checks import STREAM_CHECKS, UNWRITTEN_OUTPUT
 from workbench.samplers.settings import DrawSettings
 
 _CAREFUL_CALLS = 2  # after each change of the inputs
-_MOST_THREADS = LaunchShape(256, 64, 4)  # that any probe has
 
 
 class HostedSubject(FunctionSubject):
@@ -38,7 +35,7 @@ class HostedSubject(FunctionSubject):
     ) -> None:
         super().__init__(function, settings, backend, backend.synchronize)
         self.host, self._calls = host, 0
-        self._shapes = _HostShapes(self._try_shape)
+        self._shapes = HostShapes(self)
 
     @property
     def hardware(self) -> str:
@@ -73,10 +70,7 @@ class HostedSubject(FunctionSubject):
     def fit(self, shape: Shape, exact: bool) -> Shape:
         if exact or not self.host.poses:
             return shape
-        if not self._calls and self.host.may_keep_states:
-            # Host code often makes its generators' states in the first call, for that many threads.
-            self._shapes.warm_up(_MOST_THREADS)
-        return self._shapes.nearest(LaunchShape(*shape))
+        return self._shapes.fit(shape, self.host.may_keep_states)
 
     def explain(self, finding: Finding) -> Finding:
         if any(finding.code == check.code for check in STREAM_CHECKS):
@@ -125,9 +119,6 @@ class HostedSubject(FunctionSubject):
             return f"its kernel goes wrong ({error.finding.located_message.rstrip('.')})"
         return super()._misreading(error)
 
-    def _try_shape(self, shape: LaunchShape) -> None:
-        self.bind(tile(hard_rows(shape.k), shape.envs, shape.agents))(1)
-
     def _require_written(self, name: str, result: torch.Tensor | None) -> None:
         if result is None or not (launch := self.host.last_launch):
             return
@@ -145,29 +136,3 @@ class HostedSubject(FunctionSubject):
         evidence = {"kernel": launch.kernel, "thread": first, "count": count}
         finding = UNWRITTEN_OUTPUT.error(message, fix, where, evidence)
         raise KernelFaultError(finding, "unwritten", 0)
-
-
-class _HostShapes(ShapeFinder):
-    """Host code may also refuse a shape itself, or have an array of a fixed size."""
-
-    def warm_up(self, shape: LaunchShape) -> None:
-        self._failure(shape)
-
-    def _is_a_limit(self, error: MisbehavedError, shape: LaunchShape) -> bool:
-        if error.finding.evidence.get("exception") in ("AssertionError", "ValueError"):
-            return True
-        if not (overrun := _overrun(error)):
-            return super()._is_a_limit(error, shape)
-        # Where a test of the thread's index is missing, the array grows with the shape.
-        try:
-            self._attempt(LaunchShape(2 * shape.envs + 1, shape.agents, shape.k + 1))
-        except MisbehavedError as again:
-            return _overrun(again) == overrun
-        return False
-
-
-def _overrun(error: MisbehavedError) -> tuple[object, object] | None:
-    """The argument that a kernel ran out of, and its length."""
-    if not isinstance(error, KernelFaultError) or error.kind not in ("outside", "outside-spare"):
-        return None
-    return error.finding.evidence.get("argument"), error.finding.evidence.get("length")

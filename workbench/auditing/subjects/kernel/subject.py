@@ -100,6 +100,8 @@ class KernelSubject(Subject):
         return draw
 
     def fit(self, shape: Shape, exact: bool) -> Shape:
+        if self.settings.sampler_kind != "categorical":
+            return shape
         if not exact:
             return self._shapes.nearest(LaunchShape(*shape))
         self._try_shape(LaunchShape(*shape))
