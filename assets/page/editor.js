@@ -50,8 +50,8 @@ export function render({model, el}) {
 
   loadAce(model.ace_url).then(() => {
     const editor = ace.edit(el.querySelector(".code"), {
-      value: model.text, mode: "ace/mode/c_cpp", fontSize: 12.5, showPrintMargin: false,
-      useWorker: false, textInputAriaLabel: "CUDA source", enableKeyboardAccessibility: true,
+      value: model.text, mode: `ace/mode/${model.ace_mode}`, fontSize: 12.5, showPrintMargin: false,
+      useWorker: false, textInputAriaLabel: model.label, enableKeyboardAccessibility: true,
     })
     editor.renderer.attachToShadowRoot()
 

@@ -8,6 +8,7 @@ import torch
 
 import workbench
 from tests.auditing.kernels.support import sampler_for
+from tests.auditing.kernels.zoo import SOURCES
 from tests.driver_double import architecture_of
 from tests.envs.episodes import KERNEL_ENVS
 from workbench.auditing.counting import TALLY
@@ -108,6 +109,13 @@ def test_a_users_kernel_with_curand_compiles_without_a_toolkit(monkeypatch, arch
     monkeypatch.setattr(nvidia_files, "_toolkits", list)
     assert "curand_init" in example_source()
     assert build_users(example_source(), architecture) == architecture
+
+
+@pytest.mark.parametrize("real", ["__half", "__nv_bfloat16"])
+def test_a_kernel_of_16_bit_floats_compiles_without_a_toolkit(monkeypatch, real):
+    monkeypatch.setattr(nvidia_files, "_toolkits", list)
+    source = f"#define REAL {real}\n" + (SOURCES / "narrow.cu").read_text()
+    assert build_users(source, "sm_80") == "sm_80"
 
 
 def test_a_kernel_that_includes_cccl_gets_it_or_is_told_its_package(monkeypatch):

@@ -40,6 +40,7 @@ WAYS = {
     "11-logs": [{"Random share": "1"}, {"Random share": "0.4"}],
     "12-targets": [{"Target": line} for line in ("best(s)", "cut", "~ended * best(s2)")],
     "13-off-by-one": [{"Order": "step, choose"}, {"Order": "step, store"}],
+    "14-two-languages": [{"Sampler": "no bounds test"}, {"Sampler": "example, in Numba"}],
     "frozen": [{"Sampler": "A plain, correct kernel"}],
 }
 
@@ -79,7 +80,7 @@ def test_a_guest_completes_every_lesson_and_a_mystery(start_server, visit, tmp_p
         assert_fits(tab.page, [390])
         tab.press("Next lesson")
     tab.sees("That is my diagnosis")
-    tab.sees("14 of 14 lessons finished")
+    tab.sees("15 of 15 lessons finished")
 
     frames = []
     tab.page.on("websocket", lambda socket: socket.on("framereceived", frames.append))

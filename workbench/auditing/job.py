@@ -10,6 +10,7 @@ from workbench.auditing.subjects.recording import audit_recording
 from workbench.core.files import user_path
 from workbench.core.job import Job
 from workbench.core.snapshots import AuditSnapshot, Focus
+from workbench.samplers.loading import refuse_a_kernel
 
 
 class AuditJob(Job):
@@ -20,6 +21,7 @@ class AuditJob(Job):
         self._name = settings.subject_name
         if function is not None:
             self._name = getattr(function, "__qualname__", type(function).__name__)
+            refuse_a_kernel(function, self._name)
         self._subject = open_subject(settings, self._choice, function)
         self._probes = Probes(self._subject, settings, isolated=function is None)
         self._steps = self._probes.run()

@@ -158,7 +158,6 @@ class SamplerJob(DrawingJob):
         subject, self._edges = open_subject(settings, choice), None
         if isinstance(subject, ContinuousSubject):
             self._edges = subject.use_everywhere(settings.mean, settings.log_std, _NOISE_EDGES)
-        self._tolerance = subject.tolerance
         super().__init__(settings, choice, subject, self._expected_probs)
         self._counts = ActionCounts(self.backend, *self.shape)
         self._frequencies = Frequencies(*self._counts.read(), self._expected_probs, 0)
@@ -173,7 +172,7 @@ class SamplerJob(DrawingJob):
     def count(self, actions: torch.Tensor) -> list[Finding]:
         self._counts.add(actions)
         self._frequencies = Frequencies(
-            *self._counts.read(), self._expected_probs, self.draws, tolerance=self._tolerance
+            *self._counts.read(), self._expected_probs, self.draws, tolerance=self.subject.tolerance
         )
         differences = self._frequencies.counts / self.draws - self._expected_probs
         self._errors.add(self.draws, float(np.sqrt(np.mean(differences**2))))

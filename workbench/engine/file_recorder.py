@@ -63,6 +63,8 @@ class FileRecorder:
             self._read(arguments[0], is_code=True)
         elif event == "import":  # It names a file only for an extension module.
             self._read(arguments[1], is_code=True)
+        elif event == "workbench.text":  # The user's Python, from no file.
+            self._ran_code = True
         elif event == "workbench.include":
             self._read(arguments[0])
 

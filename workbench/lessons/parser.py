@@ -19,6 +19,7 @@ from workbench.core.settings import Settings, setting_name
 from workbench.formats.text import printable, read_text
 from workbench.lessons.experiments.settings import EXPERIMENTS, Experiment
 from workbench.lessons.goals import Condition, read_goal
+from workbench.samplers.catalogue import FROM_EXAMPLES
 
 FOLDER_VARIABLE = "WORKBENCH_LESSONS"
 MAX_LESSON_BYTES, MAX_LESSONS = 50_000, 100
@@ -28,7 +29,7 @@ MARKDOWN = MarkdownIt("commonmark", {"html": False}).enable("table").disable("im
 """HTML stays text, and no picture is loaded."""
 UNDECIDED_CHOICE = "Not decided yet"
 
-_KEYS = ("title", "experiment", "settings", "controls", "goals")
+_KEYS = ("title", "experiment", "listings", "settings", "controls", "goals")
 _HEADER = re.compile(r"(?s)\A(\s*---+[ \t]*\n)(.*?)^---+[ \t]*$(.*)", re.MULTILINE)
 _CHOICE = re.compile(
     r"(?m)^ {0,3}(?:[-*+]|\d+[.)])[ \t]+\[ *([xX]?) *\](.*(?:\n {2,}(?![-*+] \[)\S.*)*)"
@@ -61,6 +62,8 @@ class Lesson:
     answer: int
     steps: tuple[Step, ...]
     """The first is the prediction's."""
+    listings: tuple[str, ...]
+    """The built-in samplers whose sources it shows side by side."""
 
 
 class LineError(InputError):
@@ -159,9 +162,16 @@ def _lesson(name: str, text: str) -> Lesson:
         Step(section.heading, words, goals.get(setting_name(section.heading), ()))
         for section, words in zip(sections, texts, strict=True)
     )
-    return Lesson(
-        name, title, kind, settings, controls, introduction, question, choices, answer, steps
-    )
+    parts = introduction, question, choices, answer, steps, _listings(header)
+    return Lesson(name, title, kind, settings, controls, *parts)
+
+
+def _listings(header: dict[str, Entry]) -> tuple[str, ...]:
+    line, _, value = header.get("listings", Entry(1, "", ""))
+    names = tuple(_words(value))
+    for name in (name for name in names if name not in FROM_EXAMPLES):
+        raise LineError(line, f"there is no listing {name!r}. {suggest(name, FROM_EXAMPLES)}")
+    return names
 
 
 def _text(header: dict[str, Entry], key: str) -> str:

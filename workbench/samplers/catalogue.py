@@ -1,4 +1,4 @@
-"""The samplers that can be chosen by name, and the example kernel that the page's editor shows."""
+"""The samplers that can be chosen by name, and the example kernels that the page's editor shows."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -31,9 +31,27 @@ CONTINUOUS = {
     "ou": "Ornstein–Uhlenbeck noise",
 }
 
-EDITOR_FILE = "editor.cu"
 MAX_SOURCE_BYTES = 1_000_000
-_EXAMPLE = Path(__file__).parents[1] / "cuda" / "example.cu"
+
+
+class Language(NamedTuple):
+    """A language of the editor."""
+
+    label: str
+    suffix: str
+    example: str
+    """The file in `cuda` that holds a correct sampler. The examples agree line for line."""
+
+    @property
+    def editor_file(self) -> str:
+        return f"editor{self.suffix}"
+
+
+CUDA, NUMBA = "cuda", "numba"
+LANGUAGES = {
+    CUDA: Language("CUDA C++", ".cu", "example.cu"),
+    NUMBA: Language("Numba", ".py", "example.py.txt"),
+}
 
 
 class Broken(NamedTuple):
@@ -155,11 +173,23 @@ BROKEN_KERNELS = {
         "action = j;",
     ),
 }
-GALLERY = BROKEN | BROKEN_KERNELS
+BROKEN_NUMBA = {
+    "numba-no-bounds-test": Broken(
+        "spare threads run, in Numba",
+        OUT_OF_BOUNDS.code,
+        "if i >= threads: return",
+        "# every thread runs",
+    ),
+}
+GALLERY = BROKEN | BROKEN_KERNELS | BROKEN_NUMBA
+
+_EXAMPLES = {f"example-{language}": language for language in LANGUAGES}
+FROM_EXAMPLES = _EXAMPLES | dict.fromkeys(BROKEN_KERNELS, CUDA) | dict.fromkeys(BROKEN_NUMBA, NUMBA)
+"""The language of each sampler that is an example of the editor's, as it is or broken."""
 
 _SHOWN_IN_BOTH = (
     *("frozen-stream", "no-bounds-test", "skips-a-write", "split-barrier", "shared-total"),
-    "null-pointer",
+    *("null-pointer", "numba-no-bounds-test"),
 )
 SHOWN_LIVE = {
     "sampler": (*_SHOWN_IN_BOTH, "softmax-twice", "endless-loop"),
@@ -174,10 +204,17 @@ SAMPLERS = {
     OURS: "workbench.Sampler",
     PLAIN: "A plain, correct kernel",
     **CONTINUOUS,
+    **{name: f"The example, in {LANGUAGES[key].label}" for name, key in _EXAMPLES.items()},
     **{name: f"Broken: {broken.label}" for name, broken in GALLERY.items()},
 }
 
 
-def example_source() -> str:
+def example_source(language: str = CUDA) -> str:
     """A correct kernel: the editor starts with it, and the gallery breaks it."""
-    return _EXAMPLE.read_text(encoding="utf-8")
+    return (Path(__file__).parents[1] / "cuda" / LANGUAGES[language].example).read_text("utf-8")
+
+
+def built_in_source(name: str) -> str:
+    """Returns the text of one of `FROM_EXAMPLES`."""
+    text, broken = example_source(FROM_EXAMPLES[name]), GALLERY.get(name)
+    return text.replace(broken.right, broken.wrong) if broken else text

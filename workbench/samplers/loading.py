@@ -16,6 +16,9 @@ from workbench.core.files import user_path
 from workbench.core.findings import Where
 from workbench.core.frames import FRAME_KINDS, FrameKind
 
+KERNEL_LIBRARIES = ("numba.cuda.", "triton.", "pycuda.", "cupy.", "cupyx.")
+_KERNEL_PACKAGES = (*KERNEL_LIBRARIES, "workbench.auditing.subjects.hosted.")
+
 
 def load_function(
     subject: str, accepts: Callable[[type], bool] = lambda _: False
@@ -34,9 +37,17 @@ def load_function(
         raise
     except (Exception, SystemExit) as error:
         raise InputError(f"Loading {place} raised {describe_with_line(error)}.") from error
+    return function_in(module, name, place, accepts)
+
+
+def function_in(
+    module: ModuleType, name: str, place: str, accepts: Callable[[type], bool] = lambda _: False
+) -> Callable[..., Any]:
+    """Returns the module's function of that name. `place` is what messages call the module."""
     found: Any = module
     for part in name.split("."):
         found = getattr(found, part, None)
+    refuse_a_kernel(found, name)
     if not callable(found):
         own = [
             key
@@ -52,6 +63,15 @@ def load_function(
         )
     function: Callable[..., Any] = found
     return function
+
+
+def refuse_a_kernel(found: object, name: str) -> None:
+    """Raises if this is a kernel, real or emulated, where the host code's function is needed."""
+    if f"{type(found).__module__}.".startswith(_KERNEL_PACKAGES):
+        raise InputError(
+            f"{name} is a kernel, and only your host code knows its grid and arguments. Name the "
+            "Python function that launches it, which takes probs and returns the actions."
+        )
 
 
 def _run_file(path: Path) -> ModuleType:

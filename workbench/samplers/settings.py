@@ -10,10 +10,12 @@ import param
 from workbench.core.errors import InputError, SettingError, suggest
 from workbench.core.settings import Settings
 from workbench.samplers.catalogue import (
-    BROKEN_KERNELS,
     CONTINUOUS,
-    EDITOR_FILE,
+    CUDA,
+    FROM_EXAMPLES,
+    LANGUAGES,
     MAX_SOURCE_BYTES,
+    NUMBA,
     OURS,
     SAMPLERS,
 )
@@ -44,7 +46,7 @@ TARGET_PRESETS = {
 class DrawSettings(Settings):
     """Which sampler to draw from, and how it is called: a built-in, a function or a kernel."""
 
-    not_flags = ("sampler", "own", "source", "kernel")
+    not_flags = ("sampler", "own", "source", "language", "kernel", "function")
     repeatable = ("include", "define")
     is_disposable = True
 
@@ -98,7 +100,13 @@ class DrawSettings(Settings):
         label="Timeout (s)",
         doc="Longest wait, in seconds. Empty: 30 for loading or a call, 5 for a kernel's block.",
     )
-    source = param.String("", label="CUDA source", doc="A kernel's text, in place of a file.")
+    source = param.String("", label="Source", doc="A kernel's text, in place of a file.")
+    language: param.Selector[str] = param.Selector(
+        default=CUDA, objects=list(LANGUAGES), label="Language", doc="That of the source."
+    )
+    function = param.String(
+        "sample", label="Function", doc="The source's Python function that launches its kernel."
+    )
     kernel = param.String("", label="Kernel", doc="Which of the source's. Empty: guessed.")
     args = param.String("", label="Arguments", doc="Each kernel parameter's role. Empty: guessed.")
     init = param.String("", label="Set-up kernel", doc="A set-up kernel, run once. Empty: guessed.")
@@ -125,7 +133,17 @@ class DrawSettings(Settings):
 
     @property
     def subject_name(self) -> str:
-        return EDITOR_FILE if self.source else str(self.own or self.sampler)
+        return self.editor_file if self.source else str(self.own or self.sampler)
+
+    @property
+    def editor_file(self) -> str:
+        return LANGUAGES[self.language].editor_file
+
+    @property
+    def name_in_source(self) -> str:
+        """What follows the file's name in a command: a colon and a name, if there is one."""
+        name = self.function if self.source and self.is_numba_text else self.kernel
+        return f":{name}" if name else ""
 
     @property
     def kernel_file(self) -> tuple[str, str] | None:
@@ -136,12 +154,19 @@ class DrawSettings(Settings):
     @property
     def is_plain_cuda(self) -> bool:
         if self.names_server_files:
-            return bool(self.source or self.kernel_file)
-        return self.sampler in BROKEN_KERNELS
+            return self.language == CUDA if self.source else bool(self.kernel_file)
+        return FROM_EXAMPLES.get(self.sampler) == CUDA
+
+    @property
+    def is_numba_text(self) -> bool:
+        """Whether it is Numba code without a file: the editor's, or a built-in sampler's."""
+        if self.names_server_files:
+            return bool(self.source) and self.language == NUMBA
+        return FROM_EXAMPLES.get(self.sampler) == NUMBA
 
     @property
     def is_live(self) -> bool:
-        return not self.is_plain_cuda
+        return not (self.is_plain_cuda or self.is_numba_text)
 
     @property
     def kernel_timeout(self) -> float:
@@ -179,7 +204,7 @@ class DrawSettings(Settings):
         if self.is_plain_cuda:  # A kernel's mask is one of its arguments.
             inputs, own = ["logits"], [*["kernel"] * bool(self.source), *KERNEL_OPTIONS]
         else:
-            inputs, own = ["logits", "mask"], ["numpy"]
+            inputs, own = ["logits", "mask"], ["numpy", *["function"] * bool(self.source)]
         given = inputs if kind == "categorical" else (*bounds, *noise)
         return ("kind", "dtype", *given, *own, "timeout")
 
@@ -194,8 +219,7 @@ class DrawSettings(Settings):
         return self.audit_words(DrawSettings.flag_names())
 
     def audit_words(self, flags: list[str]) -> list[str]:
-        subject = self.subject_name + (f":{self.kernel}" if self.kernel else "")
-        return ["audit", subject, *self.as_flags(flags)]
+        return ["audit", self.subject_name + self.name_in_source, *self.as_flags(flags)]
 
     def validate(self) -> None:
         if len(self.source) > MAX_SOURCE_BYTES:
@@ -215,6 +239,7 @@ OPTIONS = (
     *INPUT_OPTIONS,
     *KERNEL_OPTIONS,
     "kernel",
+    "function",
     "kind",
     "low",
     "high",
@@ -222,7 +247,7 @@ OPTIONS = (
     "dt",
     "timeout",
 )
-"""All that describe a sampler, beside the three settings that name one."""
+"""All that describe a sampler, beside the settings that name one."""
 
 
 def _is_file(name: str) -> bool:

@@ -133,9 +133,10 @@ class TimingSettings(DrawSettings):
     def command_words(self) -> list[str]:
         if not self.has_a_subject:
             return ["bench", *self.as_assignments("ppo_seeds")]
-        unnamed = self.changed({"sampler": OURS, "own": "", "source": "", "env": "", "kernel": ""})
-        kernel = f":{self.kernel}" if self.kernel and not self.env else ""
-        return ["bench", self.target + kernel, *unnamed.as_assignments("max_elements")]
+        naming = (*DrawSettings.not_flags, "env")
+        unnamed = self.changed({name: self.fields()[name].default for name in naming})
+        inside = "" if self.env else self.name_in_source
+        return ["bench", self.target + inside, *unnamed.as_assignments("max_elements")]
 
     def validate(self) -> None:
         super().validate()

@@ -160,7 +160,8 @@ def test_a_sum_or_a_uniform_of_16_bits_loses_rare_actions(dtype, right, wrong):
 
 def test_a_gaussian_in_float16_is_not_taken_for_unwritten():
     source = "#include <cuda_fp16.h>\n" + (SOURCES / "gaussian.cu").read_text()
-    report = audit_here(source=source.replace("float*", "half*"), kind="tanh", dtype="float16")
+    source = source.replace("float*", "half*").replace("(mean[at]", "((float)mean[at]")
+    report = audit_here(source=source, kind="tanh", dtype="float16", draws=2_000_000)
     assert errors(report) == [], report
 
 

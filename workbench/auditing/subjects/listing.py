@@ -13,6 +13,7 @@ from workbench.cuda.source.compiler import Source, emulated_architecture, prepro
 from workbench.cuda.source.program import Outline
 from workbench.formats.text import read_text
 from workbench.samplers.catalogue import MAX_SOURCE_BYTES
+from workbench.samplers.loading import KERNEL_LIBRARIES
 
 _Function = ast.FunctionDef | ast.Lambda
 _ANY_SHAPE = LaunchShape(2, 5, 3)
@@ -62,7 +63,12 @@ def list_functions(path: Path) -> Listing:
         names.read(statement)
     if not (labels := names.sure | names.unsure):
         advice = " To use a class, make an instance of it there." * bool(names.classes)
+        advice += " Add one that launches its kernel." * bool(names.kernels)
         raise InputError(f"{path.name} has no function that takes an argument.{advice}")
+    if hosts := names.outermost_launchers():
+        return Listing(
+            {name: labels[name] for name in hosts} | labels, hosts[0] * (len(hosts) == 1)
+        )
     return Listing(labels, next(iter(labels)) if len(labels) == len(names.sure) == 1 else "")
 
 
@@ -76,11 +82,29 @@ class _Names:
         """Those whose value only running the file would tell."""
         self.classes: dict[str, dict[str, ast.FunctionDef]] = {}
         """Each class's methods, with those that it inherits within the file."""
+        self.kernels: set[str] = set()
+        """Kernels, and all else that a library of kernels has made. None is a sampler."""
+        self._imported: dict[str, str] = {}
+        self._mentions: dict[str, set[str]] = {}
+        """The names that each function at the top level uses."""
+
+    def outermost_launchers(self) -> list[str]:
+        """Returns the functions that reach a kernel, less those that another of them uses."""
+        reaching = set(self.kernels)
+        while more := {n for n, used in self._mentions.items() if used & reaching} - reaching:
+            reaching |= more
+        found = [name for name in self._mentions if name in reaching and name in self.sure]
+        return [n for n in found if not any(n in self._mentions[other] for other in found)]
 
     def read(self, statement: ast.AST) -> None:
+        self._note_imports(statement)
         match statement:
+            case ast.FunctionDef() if any(map(self._is_a_kernels, statement.decorator_list)):
+                self.kernels.add(statement.name)
             case ast.FunctionDef(name=name):
                 self._add_function(name, statement)
+                used = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
+                self._mentions[name] = used - {name}
             case ast.ClassDef():
                 self._add_class(statement)
             case ast.Assign(targets=targets, value=value):
@@ -93,6 +117,23 @@ class _Names:
                 if (self._folder / f"{module.replace('.', '/')}.py").is_file():
                     for alias in imported:
                         self._add_unsure(alias.asname or alias.name, f"from {module}")
+
+    def _note_imports(self, statement: ast.AST) -> None:
+        if isinstance(statement, ast.Import | ast.ImportFrom):
+            origin = f"{statement.module}." if isinstance(statement, ast.ImportFrom) else ""
+            for alias in statement.names:
+                name = alias.name if alias.asname else alias.name.partition(".")[0]
+                self._imported[alias.asname or name] = origin + name
+
+    def _is_a_kernels(self, node: ast.expr) -> bool:
+        """Whether it comes from a library of kernels, as `cuda.jit(device=True)` does."""
+        path = ""
+        while isinstance(node, ast.Call | ast.Attribute):
+            path = f"{node.attr}.{path}" if isinstance(node, ast.Attribute) else path
+            node = node.value if isinstance(node, ast.Attribute) else node.func
+        root = _last_name(node)
+        whole = f"{self._imported.get(root)}.{path}"
+        return root in self.kernels or whole.startswith(KERNEL_LIBRARIES)
 
     def _add_function(self, name: str, function: _Function, bound: bool = False) -> None:
         given = function.args
@@ -121,6 +162,8 @@ class _Names:
 
     def _add_assigned(self, name: str, value: ast.expr) -> None:
         match value:
+            case _ if self._is_a_kernels(value):
+                self.kernels.add(name)
             case ast.Lambda():
                 self._add_function(name, value)
             case ast.Call() if methods := self.classes.get(_last_name(_maker(value))):

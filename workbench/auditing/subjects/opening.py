@@ -10,6 +10,7 @@ from workbench.auditing.subjects.function import FunctionSubject
 from workbench.auditing.subjects.hosted.host import Host, host_for
 from workbench.auditing.subjects.hosted.subject import HostedSubject
 from workbench.auditing.subjects.kernel.subject import KernelSubject
+from workbench.auditing.subjects.numba_text import load_numba_text
 from workbench.core.errors import InputError, SettingError
 from workbench.cuda.backend import Backend
 from workbench.cuda.devices import Choice, choose_device
@@ -22,7 +23,7 @@ _GALLERY_LAUNCH = {"block": "48", "timeout": 1}
 
 
 def choose_device_for(settings: DrawSettings) -> Choice:
-    if settings.is_plain_cuda and not settings.names_server_files:
+    if (settings.is_plain_cuda or settings.is_numba_text) and not settings.names_server_files:
         return choose_device("cpu")  # The gallery's faults would break a GPU that others share.
     return choose_device("cpu" if settings.numpy and settings.device == "auto" else settings.device)
 
@@ -44,10 +45,12 @@ def open_subject(
 def _open_function(
     settings: DrawSettings, backend: Backend, function: Callable[..., Any] | None, host: Host | None
 ) -> Subject:
-    if function is None and not settings.own:
+    if function is None and not (settings.own or settings.source):
         settings = _without(settings, *INPUT_OPTIONS)
-        function, late_errors = built_in(settings, backend)
-        return FunctionSubject(function, settings, backend, late_errors)
+        if not settings.is_numba_text:
+            function, late_errors = built_in(settings, backend)
+            return FunctionSubject(function, settings, backend, late_errors)
+        settings, host = _without(settings, "timeout").changed({"device": "cpu"}), None
     if not (host := host or host_for(settings.device, settings.kernel_timeout)):
         return FunctionSubject(function or _load(settings), settings, backend, backend.synchronize)
     if function is None:
@@ -72,7 +75,10 @@ def _raise(error: MisbehavedError, *_: object) -> None:
 def _load(settings: DrawSettings) -> Callable[..., Any]:
     if settings.names_a_recording:
         raise SettingError("own", "A file of draws cannot be watched, but it can be audited.")
-    seed_global_generators(settings.seed)
+    if settings.names_server_files:
+        seed_global_generators(settings.seed)
+    if settings.is_numba_text:
+        return load_numba_text(settings)
     try:
         return load_function(settings.own)
     except InputError as error:

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 import panel as pn
 
-from workbench.samplers.catalogue import GALLERY, OURS
+from workbench.samplers.catalogue import CUDA, GALLERY, LANGUAGES, OURS
 from workbench.views.chooser.draft import Draft
 
 BUILT_IN, BROKEN, FILE, EDITOR = "built-in", "broken", "file", "editor"
@@ -27,11 +27,17 @@ class Choice:
     file: str = ""
     """As it was typed."""
     function: str = ""
-    draft: Draft = field(default_factory=Draft)
+    language: str = CUDA
+    drafts: dict[str, Draft] = field(default_factory=lambda: {key: Draft(key) for key in LANGUAGES})
+    """By language: the editor's text."""
     options: dict[str, dict[str, Any]] = field(
         default_factory=lambda: {mode: {} for mode in MODES.values()}
     )
     """By mode: the options that were given, as typed."""
+
+    @property
+    def draft(self) -> Draft:
+        return self.drafts[self.language]
 
 
 def choice_of_page() -> Choice:

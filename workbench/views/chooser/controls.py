@@ -10,7 +10,7 @@ import panel_material_ui as pmui
 
 from workbench.core.findings import Finding
 from workbench.engine.messages import Problem
-from workbench.samplers.catalogue import GALLERY, OURS, SAMPLERS
+from workbench.samplers.catalogue import CUDA, GALLERY, LANGUAGES, OURS, SAMPLERS
 from workbench.samplers.checks import GUESS
 from workbench.samplers.settings import OPTIONS, DrawSettings
 from workbench.views.chooser.choice import BROKEN, BUILT_IN, EDITOR, FILE, MODES, choice_of_page
@@ -21,7 +21,7 @@ from workbench.views.common.form import CONTROL, FULL_WIDTH, SettingsForm, side_
 from workbench.views.common.text import Text
 from workbench.views.visitors import may_run_code
 
-_NO_SUBJECT = {"sampler": OURS, "own": "", "source": ""}
+_NO_SUBJECT = {"sampler": OURS, "own": "", "source": "", "language": CUDA}
 _DEFAULTS = {name: DrawSettings.fields()[name].default for name in OPTIONS}
 _PAIRS = (
     ("kind", "dtype"),
@@ -83,6 +83,7 @@ class Chooser:
         )
         self._modes.param.watch(lambda event: setattr(self, "value", event.new), "value")
         self._menus: dict[str, Any] = {}
+        self._editors: dict[str, KernelEditor] = {}
         self._difference, self._guesses = Text("code"), Text("hint")
         self._subject, self._rows = (pn.Column(sizing_mode="stretch_width") for _ in range(2))
         self.buttons = pn.Column(sizing_mode="stretch_width")
@@ -154,13 +155,14 @@ class Chooser:
         if sampler:
             self._menu(mode).value = sampler
         if is_editing := mode == EDITOR and self._trusted and self._choice.draft.is_restored:
+            self._languages.value = self._choice.language
             self._editor.display(self.refusal_of_text(problem), findings)
-        if (layout := (mode, self._options, is_editing)) != self._laid_out:
+        if (layout := (mode, self._options, is_editing, self._choice.language)) != self._laid_out:
             self._laid_out = layout
-            has_file = mode == FILE and self._trusted
-            self._subject.objects = (
-                [self._menu(mode)] if sampler else [self._own_file] if has_file else []
-            )
+            if sampler or not self._trusted:
+                self._subject.objects = [self._menu(mode)] if sampler else []
+            else:
+                self._subject.objects = [self._own_file if mode == FILE else self._languages]
             self._rows.objects = self._option_rows()
             self.editor.objects = [self._editor] if is_editing else []
         broken = GALLERY.get(sampler)
@@ -183,8 +185,24 @@ class Chooser:
         return OwnFile(self._choice)
 
     @cached_property
+    def _languages(self) -> Any:
+        buttons = pmui.RadioButtonGroup(
+            label="Language",
+            options={language.label: key for key, language in LANGUAGES.items()},
+            value=self._choice.language,
+            size="small",
+            sx=MODE_BUTTONS,
+            **FULL_WIDTH,
+        )
+        buttons.param.watch(lambda event: setattr(self._choice, "language", event.new), "value")
+        return buttons
+
+    @property
     def _editor(self) -> KernelEditor:
-        return KernelEditor(self._choice.draft, self._compile_and_run)
+        draft = self._choice.draft
+        if draft.language not in self._editors:
+            self._editors[draft.language] = KernelEditor(draft, self._compile_and_run)
+        return self._editors[draft.language]
 
     def _menu(self, mode: str) -> Any:
         if mode not in self._menus:
@@ -219,10 +237,12 @@ class Chooser:
             return {"own": own}, missing
         draft = choice.draft
         draft.follow(browser_store())
+        subject = {"language": choice.language}
         if not draft.is_restored:
-            return {"source": self._form.shown("source")}, "The editor is opening."
+            return subject | {"source": self._form.shown("source")}, "The editor is opening."
         # An empty source would choose the built-in sampler.
-        return {"source": draft.compiled or "\n"}, _EDITED * (draft.text != draft.compiled)
+        subject["source"] = draft.compiled or "\n"
+        return subject, _EDITED * (draft.text != draft.compiled)
 
     def _kind(self) -> str:
         if sampler := self._choice.samplers.get(self.mode):
@@ -244,6 +264,7 @@ class Chooser:
             return
         self._seen, choice = shown, self._choice
         self._written |= changes
+        choice.language = changes.get("language", choice.language)
         if changes.get("source"):
             choice.mode = EDITOR
             choice.draft.take_from_link(changes["source"])

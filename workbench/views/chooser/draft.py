@@ -1,18 +1,19 @@
 """The editor's text, which all views of a page share and the browser keeps."""
 
-from workbench.samplers.catalogue import example_source
+from workbench.samplers.catalogue import CUDA, example_source
 from workbench.views.common.browser_store import BrowserStore
-
-TEXT_KEY = "kernel-text"
-"""editor.js writes this one at each key, so that it also keeps what no server was there to hear."""
-_COMPILED_KEY, _EARLIER_KEY = "kernel-compiled", "kernel-earlier"
 
 
 class Draft:
-    """The text in the editor, and the text that was last compiled."""
+    """The editor's text in one language, and the text that was last compiled."""
 
-    def __init__(self) -> None:
-        self.text = self.compiled = example_source()
+    def __init__(self, language: str) -> None:
+        self.language, self.example = language, example_source(language)
+        prefix = "kernel" if language == CUDA else language
+        self.text_key = f"{prefix}-text"
+        """editor.js writes this at each key, so it also keeps what no server was there to hear."""
+        self._compiled_key, self._earlier_key = f"{prefix}-compiled", f"{prefix}-earlier"
+        self.text = self.compiled = self.example
         self.earlier = ""
         """The text that a link, the example or another browser tab has displaced."""
         self.is_restored = False
@@ -25,7 +26,7 @@ class Draft:
 
     def replace(self, text: str) -> None:
         if text != self.text:
-            self.earlier = self.earlier if self.text == example_source() else self.text
+            self.earlier = self.earlier if self.text == self.example else self.text
             self.text = text
 
     def take_from_link(self, source: str) -> None:
@@ -40,20 +41,23 @@ class Draft:
             return
         if not self.is_restored:
             self._restore(store)
-        if (stored := store.get(TEXT_KEY)) != self._stored:  # Another browser tab has written it.
+        if (
+            stored := store.get(self.text_key)
+        ) != self._stored:  # Another browser tab has written it.
             self._stored = stored
             self.earlier = self.text if self._was_typed_in else self.earlier
         if (kept := (self.compiled, self.earlier)) != self._kept:
             self._kept = kept
-            store.put(_COMPILED_KEY, self.compiled)
-            store.put(_EARLIER_KEY, self.earlier or None)
+            store.put(self._compiled_key, self.compiled)
+            store.put(self._earlier_key, self.earlier or None)
 
     def _restore(self, store: BrowserStore) -> None:
-        self.is_restored, self._stored = True, store.get(TEXT_KEY)
-        linked = self.compiled if self.compiled != example_source() else None
-        text, compiled, earlier = map(store.get, (TEXT_KEY, _COMPILED_KEY, _EARLIER_KEY))
-        self.text = text if isinstance(text, str) else example_source()
-        self.compiled = compiled if isinstance(compiled, str) else example_source()
+        self.is_restored, self._stored = True, store.get(self.text_key)
+        linked = self.compiled if self.compiled != self.example else None
+        keys = self.text_key, self._compiled_key, self._earlier_key
+        text, compiled, earlier = map(store.get, keys)
+        self.text = text if isinstance(text, str) else self.example
+        self.compiled = compiled if isinstance(compiled, str) else self.example
         self.earlier = earlier if isinstance(earlier, str) else ""
         self._kept = self.compiled, self.earlier
         if linked:

@@ -1,4 +1,4 @@
-"""The editor of a CUDA kernel, with its errors marked on their lines."""
+"""The editor of a kernel, with its errors marked on their lines."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -9,8 +9,8 @@ import param
 from panel.custom import JSComponent
 
 from workbench.core.findings import Finding
-from workbench.samplers.catalogue import EDITOR_FILE, example_source
-from workbench.views.chooser.draft import TEXT_KEY, Draft
+from workbench.samplers.catalogue import CUDA, LANGUAGES, NUMBA
+from workbench.views.chooser.draft import Draft
 from workbench.views.chooser.save_as import SaveAs
 from workbench.views.common.assets import ASSETS
 from workbench.views.common.browser_store import browser_store
@@ -18,6 +18,7 @@ from workbench.views.common.text import Text
 from workbench.views.private_api import ace_url
 
 _NOT_KEPT = "This browser's storage is full or blocked, so a reload may lose the text. Download it."
+_ACE_MODES = {CUDA: "c_cpp", NUMBA: "python"}
 
 
 class CodeBox(JSComponent):
@@ -32,22 +33,34 @@ class CodeBox(JSComponent):
     has_earlier = param.Boolean(False)
     marks = param.List([], item_type=dict)
     ace_url = param.String("")
-    store_key = param.String(TEXT_KEY)
-    file_name = param.String(EDITOR_FILE)
+    ace_mode = param.String("")
+    label = param.String("")
+    store_key = param.String("")
+    file_name = param.String("")
 
     _esm = (ASSETS / "editor.js").read_text(encoding="utf-8")
 
 
 class KernelEditor:
-    """One view's editor of the page's draft. Only a trusted visitor may be given one."""
+    """One view's editor of one of the page's drafts. Only a trusted visitor may be given one."""
 
     def __init__(self, draft: Draft, compile_and_run: Callable[[], None]) -> None:
         self._draft, self._compile_and_run = draft, compile_and_run
-        self._box = CodeBox(ace_url=ace_url(), sizing_mode="stretch_width", margin=(4, 8))  # type: ignore[no-untyped-call]
+        language = LANGUAGES[draft.language]
+        self._file = language.editor_file
+        self._box = CodeBox(  # type: ignore[no-untyped-call]
+            ace_url=ace_url(),
+            ace_mode=_ACE_MODES[draft.language],
+            label=f"{language.label.split()[0]} source",
+            store_key=draft.text_key,
+            file_name=self._file,
+            sizing_mode="stretch_width",
+            margin=(4, 8),
+        )
         self._typed: str | None = None
         """The text that the browser is known to show."""
         self._box.on_msg(self._receive)
-        self._save_as = SaveAs(lambda: draft.text, "kernel.cu")
+        self._save_as = SaveAs(lambda: draft.text, f"kernel{language.suffix}")
         self._errors, self._warning = Text("code"), Text("hint")
         parts = self._box, self._save_as, self._warning, self._errors
         self._layout = pn.Column(*parts, sizing_mode="stretch_width")
@@ -55,13 +68,13 @@ class KernelEditor:
     def display(self, refusal: str, findings: Iterable[Finding]) -> None:
         """Shows the draft, with the compiler's errors or else the findings."""
         if refusal:
-            found = re.findall(rf"(?m)^{re.escape(EDITOR_FILE)}:(\d+): error: (.*)", refusal)
+            found = re.findall(rf"(?m)^{re.escape(self._file)}:(\d+): error: (.*)", refusal)
             marks = [_mark(int(line), "error", text) for line, text in found]
         else:
             marks = [
                 _mark(finding.where.line or 1, finding.severity, finding.message)
                 for finding in findings
-                if finding.where.file == EDITOR_FILE and finding.severity != "note"
+                if finding.where.file == self._file and finding.severity != "note"
             ]
         draft, box = self._draft, self._box
         if draft.text != self._typed:  # The example, a link or another view has changed it.
@@ -88,7 +101,7 @@ class KernelEditor:
             case "save":
                 self._save_as.open()
             case "example":
-                self._draft.replace(example_source())
+                self._draft.replace(self._draft.example)
             case "earlier":
                 self._draft.replace(self._draft.earlier)
 

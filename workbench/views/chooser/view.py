@@ -18,7 +18,7 @@ from workbench.views.export.buttons import job_record
 
 SUBJECT = "subject"
 """The chooser's name in a link."""
-_IN_A_LINK = (SUBJECT, "sampler", "own", "source", *OPTIONS)
+_IN_A_LINK = (SUBJECT, "sampler", "own", "source", "language", *OPTIONS)
 
 
 def with_subject_of(state: dict[str, str], other: dict[str, str]) -> dict[str, str]:

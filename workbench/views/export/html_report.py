@@ -29,7 +29,7 @@ from workbench.learn.presets import settings_from
 from workbench.reporting.html import Element, element, prose, scoped_style, table
 from workbench.reporting.results import ODD_DATA
 from workbench.runs.record import Record
-from workbench.samplers.catalogue import EDITOR_FILE
+from workbench.samplers.catalogue import CUDA, LANGUAGES
 from workbench.views.common.plot_data import Series, declared_series
 from workbench.views.common.validity import WITHHELD
 from workbench.views.export.csv_file import CsvFile, csv_file
@@ -103,7 +103,8 @@ class HtmlReport:
             ]
         self.add_section("To reproduce it", *ways)
         if source := settings.get("source"):
-            heading = f"The kernel's text ({EDITOR_FILE})"
+            language = LANGUAGES.get(str(settings.get("language")), LANGUAGES[CUDA])
+            heading = f"The kernel's text ({language.editor_file})"
             self.add_section(heading, element("div", "code", mask(str(source))))
         self.add_section("Settings", listed({**settings, "source": ""}))
         self.add_section("Versions", listed(versions))

@@ -19,6 +19,7 @@ from workbench.views.common.text import Text, Verdict
 from workbench.views.export.buttons import job_record
 from workbench.views.lessons.controls import Action, Actions, Bookmark, choices_of
 from workbench.views.lessons.experiments import RunningExperiment
+from workbench.views.lessons.listings import side_by_side
 
 _SIGNS = {"=": "is", "!=": "is not", "<": "below", "<=": "at most", ">": "above", ">=": "at least"}
 
@@ -41,7 +42,9 @@ class LessonSession:
         self.side, self.footer = pn.Column(*parts, sizing_mode="stretch_width"), Text("measured")
         self._waiting = Text("verdict")
         self._waiting.show_verdict("open", "Predict first.", "The experiment then runs here.")
-        self.main = pn.Column(self._waiting, sizing_mode="stretch_width")
+        self._listings = Text("listings")
+        self._listings.show_elements(*side_by_side(lesson.listings))
+        self.main = pn.Column(self._waiting, self._listings, sizing_mode="stretch_width")
 
     def actions(self) -> Actions:
         progress = self._progress
@@ -108,7 +111,7 @@ class LessonSession:
         else:
             settings = self._progress.settings_for(lesson)
             self._experiment = RunningExperiment(self._engine, settings, lesson.controls, True)
-        self.main.objects = [self._experiment or self._waiting]
+        self.main.objects = [self._experiment or self._waiting, self._listings]
         self._question.objects = [] if self._experiment else [self._choices]
 
     def _judge(self, experiment: RunningExperiment) -> list[bool]:

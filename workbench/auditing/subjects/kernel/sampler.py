@@ -33,12 +33,7 @@ from workbench.cuda.plain_gpu import PlainGpu
 from workbench.cuda.source.compiler import CompileError, Source, emulated_architecture, preprocess
 from workbench.cuda.source.program import Entry, Outline, Program, find_kernel
 from workbench.formats.text import read_text, with_newlines
-from workbench.samplers.catalogue import (
-    BROKEN_KERNELS,
-    EDITOR_FILE,
-    MAX_SOURCE_BYTES,
-    example_source,
-)
+from workbench.samplers.catalogue import MAX_SOURCE_BYTES, built_in_source
 from workbench.samplers.settings import DrawSettings
 
 _TRIAL_LAUNCHES = 2
@@ -278,12 +273,10 @@ def _read(settings: DrawSettings) -> tuple[Source, str]:
         if not folder.is_dir():
             raise SettingError("include", f"there is no folder {folder}.")
     if settings.source:
-        source = Source(EDITOR_FILE, with_newlines(settings.source), tuple(folders))
+        source = Source(settings.editor_file, with_newlines(settings.source), tuple(folders))
         return source, settings.kernel.strip()
     if not settings.kernel_file:
-        broken = BROKEN_KERNELS[settings.sampler]
-        text = example_source().replace(broken.right, broken.wrong)
-        return Source(f"{settings.sampler}.cu", text, ()), ""
+        return Source(f"{settings.sampler}.cu", built_in_source(settings.sampler), ()), ""
     file, name = settings.kernel_file
     path = user_path(file).absolute()
     if not path.is_file():

@@ -12,7 +12,15 @@ from workbench.auditing.subjects.kernel.arguments import ARRAYS, Argument, Launc
 from workbench.auditing.subjects.kernel.faults import Event, FaultReporter, KernelFaultError
 from workbench.core.errors import SettingError
 from workbench.core.findings import Finding, Where
-from workbench.cuda.machine import NOT_CHOSEN, UNWRITTEN, CType, Geometry, Launches, Machine, Outcome
+from workbench.cuda.machine import (
+    NOT_CHOSEN,
+    UNWRITTEN,
+    CType,
+    Geometry,
+    Launches,
+    Machine,
+    Outcome,
+)
 from workbench.cuda.plain_gpu import PlainGpu
 
 Array = NDArray[Any]

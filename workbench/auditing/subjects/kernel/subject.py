@@ -184,7 +184,9 @@ class KernelSubject(Subject):
             self._input_roles = [r for r, use in ARRAYS.items() if use == "input" and r in roles]
             logits = self.settings.logits or "logits" in roles
             self.settings = self.settings.changed({"logits": logits, "mask": "mask" in roles})
-            self.dtype = getattr(torch, self._sampler.file.guessed.get("dtype", self.settings.dtype))
+            self.dtype = getattr(
+                torch, self._sampler.file.guessed.get("dtype", self.settings.dtype)
+            )
             if self.dtype.itemsize == 2:
                 # Twice what rounding a row can move. More would leave bfloat16 no room to pass.
                 self.tolerance = torch.finfo(self.dtype).eps / 2
