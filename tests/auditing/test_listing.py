@@ -44,6 +44,39 @@ if __name__ == "__main__":
 """
 
 
+TRITON = """\
+import triton as tr
+@tr.autotune([], key=[])
+@tr.jit
+def kernel(p, out): ...
+def reference(probs): ...
+def _launch(p, out): kernel[(1,)](p, out)
+def act(probs): return _launch(probs, None)
+"""
+PYCUDA = """\
+from pycuda.compiler import SourceModule
+module = SourceModule("")
+kernel = module.get_function("f")
+def one(probs): kernel(probs)
+def other(probs): kernel(probs)
+"""
+
+
+@pytest.mark.parametrize(
+    ("text", "names", "obvious"),
+    [
+        (example_source("numba"), ["sample"], "sample"),
+        (TRITON, ["act", "reference", "_launch"], "act"),
+        (PYCUDA, ["one", "other"], ""),
+    ],
+    ids=["Numba", "Triton", "PyCUDA"],
+)
+def test_a_file_of_kernels_offers_its_host_code(tmp_path, text, names, obvious):
+    (path := tmp_path / "kernels.py").write_text(text)
+    listing = list_functions(path)
+    assert (list(listing.labels), listing.obvious) == (names, obvious)
+
+
 def test_all_that_is_listed_loads_and_listing_runs_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr("sys.argv", [])
     monkeypatch.syspath_prepend(tmp_path)

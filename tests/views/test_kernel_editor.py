@@ -4,13 +4,19 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support import wait_until
-from workbench.samplers.catalogue import example_source
+from workbench.samplers.catalogue import NUMBA, example_source
 
 pytestmark = pytest.mark.browser
 
 
 def marked_lines(tab):
     return tab.page.locator(".ace_gutter-cell.ace_error:visible").all_inner_texts()
+
+
+def downloaded(tab, button):
+    with tab.page.expect_download() as download:
+        tab.press(button)
+    return download.value.path().read_text()
 
 
 def test_edits_run_and_no_fault_takes_the_page_down(visit, server):
@@ -54,14 +60,53 @@ def test_edits_run_and_no_fault_takes_the_page_down(visit, server):
     wait_until(lambda: "emulating" not in tab.status.inner_text())
 
 
+def test_a_numba_kernel_that_hangs_or_crashes_costs_only_its_own_process(visit, server):
+    tab, other = visit(server.url), visit(server.url)
+    tab.press("Editor")
+    tab.write("// mine\n" + example_source())
+    tab.press("^Numba")
+    tab.sees("Sampler: editor.py")
+    tab.wait_for("emulating CUDA")
+
+    def edit(right, wrong):
+        assert right in example_source(NUMBA)
+        tab.compile(example_source(NUMBA).replace(right, wrong))
+
+    edit("action = -1", "action = <img src=x onerror=alert(1)>")
+    tab.sees("editor.py:18: error: invalid syntax")
+    wait_until(lambda: marked_lines(tab) == ["18"])
+
+    edit("actions[i] = action", "while k > 0: actions[i] += 1")
+    before = other.count()
+    tab.sees(r"kernel.hang")
+    wait_until(lambda: other.count() > before)
+    edit("threads, k = rows.shape", "import ctypes; ctypes.string_at(0)")
+    before = other.count()
+    tab.sees(r"kernel.crash[^$]*editor.py, line 30")
+    wait_until(lambda: other.count() > before)
+    assert "worker process died" not in other.page.locator("body").inner_text()
+    other.page.context.close()
+
+    edit("actions[i] = action", "actions[i + 1] = action")
+    tab.sees(r"Fail \(kernel.out-of-bounds\).*line 24")
+    wait_until(lambda: marked_lines(tab) == ["24"])
+    edit("import math", "import math  # healthy")
+    tab.draws_until_it_passes()
+    report = downloaded(tab, "HTML report")
+    assert "workbench audit editor.py:sample" in report
+    assert "import math  # healthy" in report
+
+    tab.reload()
+    expect(tab.page.locator(".ace_line:visible").first).to_contain_text("# healthy")
+    tab.open("Randomness", "stream of its own")
+    tab.sees("Sampler: editor.py")
+    tab.press(r"^CUDA C\+\+")
+    expect(tab.page.locator(".ace_line:visible").first).to_have_text("// mine")
+
+
 def test_uncompiled_text_is_kept_and_can_be_saved(visit, start_server, tmp_path):
     def shows(text):
         expect(tab.page.locator(".ace_line:visible").first).to_have_text(text)
-
-    def downloaded(button):
-        with tab.page.expect_download() as download:
-            tab.press(button)
-        return download.value.path().read_text()
 
     server, mine = start_server(), "// mine <b>\n" + example_source()
     tab = visit(server.url)
@@ -84,8 +129,8 @@ def test_uncompiled_text_is_kept_and_can_be_saved(visit, start_server, tmp_path)
     server.start()
     tab.reload()
     shows("// typed alone <b>")
-    assert downloaded("Download") == mine
-    assert f'<div class="code">{html.escape(mine)}' in downloaded("HTML report")
+    assert downloaded(tab, "Download") == mine
+    assert f'<div class="code">{html.escape(mine)}' in downloaded(tab, "HTML report")
     tab.press("Start from the example")
     shows("#include <curand_kernel.h>")
     tab.press("Bring back my earlier text")

@@ -89,7 +89,7 @@ def test_a_guest_keeps_their_place_and_their_score(start_server, visit, tmp_path
     page = tab.page
     page.set_viewport_size({"width": 390, "height": 844})
     page.add_init_script(_SLOW)
-    tab.sees("0 of 14 lessons finished")
+    tab.sees("0 of 15 lessons finished")
     page.get_by_role("radio", name="Its neighbour's").check()
     wait_until(lambda: (stored(tab, "frozen") or {}).get("choice") == 1)
     tab.reload()
@@ -107,7 +107,7 @@ def test_a_guest_keeps_their_place_and_their_score(start_server, visit, tmp_path
     tab.sees("○ Goal")
     tab.choose("Sampler", "A plain, correct kernel")
     tab.sees("Lesson complete")
-    tab.sees("1 of 14 lessons finished")
+    tab.sees("1 of 15 lessons finished")
     expect(tab.control("Lesson")).to_contain_text("A frozen stream ✓")
     assert_fits(page)
 
@@ -140,7 +140,7 @@ def test_a_guest_keeps_their_place_and_their_score(start_server, visit, tmp_path
     expect(other.get_by_text("Predict first")).to_be_visible()
     other.close()
     tab.sees("Predict first")
-    tab.sees("1 of 14 lessons finished")
+    tab.sees("1 of 15 lessons finished")
     assert stored(tab, "mystery") == unanswered
 
     (own / "frozen.md").write_text(LESSON.replace("- [ ] Its", "- [ ] Nothing\n- [ ] Its"))

@@ -30,7 +30,7 @@ _PAIRS = (
     ("theta", "dt"),
     ("block", "grid"),
 )
-_GUESSED = ("kernel", "args", "init", "init_args")
+_GUESSED = ("kernel", "args", "init", "init_args", "dtype")
 _MENUS = {
     BUILT_IN: {label: name for name, label in SAMPLERS.items() if name not in GALLERY},
     BROKEN: {fault.label[0].upper() + fault.label[1:]: name for name, fault in GALLERY.items()},

@@ -267,10 +267,10 @@ def guess_roles(
     return roles
 
 
-def guess_dtype(arguments: Sequence[Argument]) -> dict[str, str]:
-    """Returns the setting for a kernel whose rows are 16-bit floats, and nothing for any other."""
+def guess_dtype(arguments: Sequence[Argument]) -> str:
+    """Returns the type of a kernel's rows if they are 16-bit floats, or else an empty string."""
     rows = [argument.type for argument in arguments if argument.role in REAL_INPUTS]
-    return {"dtype": type.dtype_name for type in rows if type.number_bytes == 2}
+    return next((type.dtype_name for type in rows if type.number_bytes == 2), "")
 
 
 def lone_size(roles: Sequence[str]) -> str:

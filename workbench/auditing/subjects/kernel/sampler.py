@@ -210,8 +210,9 @@ class KernelFile:
             with self._showing_the_guess(setting):
                 calls.append(self._call(entry, machine.signature(number), setting))
         with self._showing_the_guess("args"):
-            if settings.sampler_kind == "categorical" and settings.dtype == "float32":
-                self.guessed |= guess_dtype(calls[0].arguments)
+            may_guess = settings.sampler_kind == "categorical" and settings.dtype == "float32"
+            if may_guess and (guess := guess_dtype(calls[0].arguments)):
+                self.guessed["dtype"] = guess
             dtype = self.guessed.get("dtype", settings.dtype)
             require_inputs(calls[0].arguments, dtype, settings.sampler_kind)
         geometry = geometry_for(settings, shape)
