@@ -83,6 +83,7 @@ def test_a_numba_kernel_that_hangs_or_crashes_costs_only_its_own_process(visit, 
     edit("threads, k = rows.shape", "import ctypes; ctypes.string_at(0)")
     before = other.count()
     tab.sees(r"kernel.crash[^$]*editor.py, line 30")
+    wait_until(lambda: marked_lines(tab) == ["30"])
     wait_until(lambda: other.count() > before)
     assert "worker process died" not in other.page.locator("body").inner_text()
     other.page.context.close()

@@ -29,7 +29,7 @@ from workbench.cuda.devices import Choice
 from workbench.cuda.memory import require_memory
 from workbench.formats.probability_table import read_probability_table
 from workbench.samplers.categorical import MAX_ACTIONS
-from workbench.samplers.checks import BIAS, FREQUENCY_CHECKS, STREAM_CHECKS
+from workbench.samplers.checks import BIAS, FREQUENCY_CHECKS, NOT_EMULATED, STREAM_CHECKS
 from workbench.samplers.settings import DrawSettings, RandomnessSettings, SamplerSettings
 
 SLICE_SECONDS = 0.03
@@ -102,13 +102,16 @@ class DrawingJob(Job):
         return f"After {counted(self.draws, 'draw')} on {where}"
 
     def report(self, command: str, checks: Iterable[Check], conclusive: bool) -> Report:
+        reason = "" if conclusive else "There are too few draws so far."
+        for finding in self._findings:
+            reason = finding.message if finding.code == NOT_EMULATED.code else reason
         return Report(
             command,
             self.settings.subject_name,
             self.backend.kind,
             [*self._findings, *self.subject.remarks()],
             checked=[check.code for check in checks],
-            reason="" if conclusive else "There are too few draws so far.",
+            reason=reason,
         )
 
 

@@ -156,7 +156,8 @@ class Chooser:
             self._menu(mode).value = sampler
         if is_editing := mode == EDITOR and self._trusted and self._choice.draft.is_restored:
             self._languages.value = self._choice.language
-            self._editor.display(self.refusal_of_text(problem), findings)
+            stop = problem.message if problem else ""
+            self._editor.display(self.refusal_of_text(problem), stop, findings)
         if (layout := (mode, self._options, is_editing, self._choice.language)) != self._laid_out:
             self._laid_out = layout
             if sampler or not self._trusted:

@@ -13,6 +13,7 @@ from workbench.engine.pool import Engine
 from workbench.reporting.text import located_message
 from workbench.runs.record import Record
 from workbench.samplers.catalogue import GALLERY, SHOWN_LIVE
+from workbench.samplers.checks import NOT_EMULATED
 from workbench.views.chooser.view import SubjectView
 from workbench.views.common.form import FULL_WIDTH
 from workbench.views.common.text import Text, Verdict
@@ -77,7 +78,11 @@ class DrawingView(SubjectView):
     def verdict(self, snapshot: Any) -> Verdict:
         tone, headline, detail = super().verdict(snapshot)
         audit = self._audit_report()
-        if not snapshot.draws and not snapshot.report.findings:
+        refusals = [f for f in snapshot.report.findings if f.code == NOT_EMULATED.code]
+        if refusals:
+            tone, headline = "warn", "Inconclusive."
+            detail = f"{refusals[0].located_message} {refusals[0].fix}"
+        elif not snapshot.draws and not snapshot.report.findings:
             waiting = self.job.status.state == "paused"
             tone, headline, detail = "open", "Nothing is drawn yet.", "Press Run or Step." * waiting
         elif tone != "fail" and audit and _has_fault(audit):

@@ -10,6 +10,7 @@ from panel.custom import JSComponent
 
 from workbench.core.findings import Finding
 from workbench.samplers.catalogue import CUDA, LANGUAGES, NUMBA
+from workbench.samplers.checks import NOT_EMULATED
 from workbench.views.chooser.draft import Draft
 from workbench.views.chooser.save_as import SaveAs
 from workbench.views.common.assets import ASSETS
@@ -65,16 +66,17 @@ class KernelEditor:
         parts = self._box, self._save_as, self._warning, self._errors
         self._layout = pn.Column(*parts, sizing_mode="stretch_width")
 
-    def display(self, refusal: str, findings: Iterable[Finding]) -> None:
-        """Shows the draft, with the compiler's errors or else the findings."""
-        if refusal:
-            found = re.findall(rf"(?m)^{re.escape(self._file)}:(\d+): error: (.*)", refusal)
+    def display(self, refusal: str, stop: str, findings: Iterable[Finding]) -> None:
+        """Shows the draft, and marks the compiler's errors, why its job stopped, or findings."""
+        place = rf"(?:^|: ){re.escape(self._file)}(?::|, line )(\d+): (?:error: )?"
+        if found := re.findall(rf"(?m){place}(.*)", refusal or stop):
             marks = [_mark(int(line), "error", text) for line, text in found]
         else:
             marks = [
                 _mark(finding.where.line or 1, finding.severity, finding.message)
                 for finding in findings
-                if finding.where.file == self._file and finding.severity != "note"
+                if finding.where.file == self._file
+                and (finding.severity != "note" or finding.code == NOT_EMULATED.code)
             ]
         draft, box = self._draft, self._box
         if draft.text != self._typed:  # The example, a link or another view has changed it.
@@ -110,4 +112,4 @@ class KernelEditor:
 
 
 def _mark(line: int, severity: str, text: str) -> dict[str, Any]:
-    return {"row": line - 1, "type": severity, "text": text}
+    return {"row": line - 1, "type": "info" if severity == "note" else severity, "text": text}
