@@ -3,16 +3,19 @@
 from workbench.samplers.catalogue import CUDA, example_source
 from workbench.views.common.browser_store import BrowserStore
 
+TEXT_KEY = "kernel-text"
+"""editor.js writes this one at each key, so that it also keeps what no server was there to hear."""
+_COMPILED_KEY, _EARLIER_KEY = "kernel-compiled", "kernel-earlier"
+
 
 class Draft:
     """The editor's text in one language, and the text that was last compiled."""
 
-    def __init__(self, language: str) -> None:
+    def __init__(self, language: str = CUDA) -> None:
         self.language, self.example = language, example_source(language)
-        prefix = "kernel" if language == CUDA else language
-        self.text_key = f"{prefix}-text"
-        """editor.js writes this at each key, so it also keeps what no server was there to hear."""
-        self._compiled_key, self._earlier_key = f"{prefix}-compiled", f"{prefix}-earlier"
+        prefix = "" if language == CUDA else f"{language}-"
+        self.text_key = prefix + TEXT_KEY
+        self._compiled_key, self._earlier_key = prefix + _COMPILED_KEY, prefix + _EARLIER_KEY
         self.text = self.compiled = self.example
         self.earlier = ""
         """The text that a link, the example or another browser tab has displaced."""
