@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from workbench.auditing.chosen_uniforms.search import try_chosen_uniforms
 from workbench.auditing.counting import ActionCounts
 from workbench.auditing.effort import Effort, Steps
 from workbench.auditing.evidence import Evidence
@@ -102,7 +103,7 @@ class Probes:
         self._subject, self._isolated, self._fixed = subject, isolated, settings.fixed_shape
         if self._fixed:
             require_memory(subject.backend, 100 * math.prod(self._fixed), "That shape", "shape")
-        self._alpha = settings.alpha / _STATISTICAL_TESTS
+        self._settings, self._alpha = settings, settings.alpha / _STATISTICAL_TESTS
         self.evidence = Evidence()
         self.effort = Effort(settings.seconds, settings.draws)
         self.counting_rate = 0.0
@@ -129,8 +130,8 @@ class Probes:
     def _categorical(self) -> Steps:
         yield from self._measure_speed()
         subject, evidence, small = self._subject, self.evidence, self._shape(8, 16, 5, share=0.02)
-        subject.try_chosen_uniforms(small, evidence)
         self._check_log_probs(small)
+        yield from self._try_chosen_uniforms(small)
         yield from self._streams()
         yield from self._replayed_streams()
 
@@ -187,18 +188,19 @@ class Probes:
     def _continuous(self, subject: ContinuousSubject) -> Steps:
         yield from self._measure_speed()
         evidence = self.evidence
-        envs, agents, _ = self._fixed or self.effort.affordable((8, 64, 0), 0.02, 3)
+        envs, agents, _ = self._fixed or self._shape(8, 64, 0, share=0.02, rounds=3)
         if self._fixed:
             subject.components = self._fixed[2]
             self._fixed = (envs, agents * subject.components, SYMBOLS)
         self._check_log_probs((envs, agents, 0))
+        yield from self._try_chosen_uniforms((envs, agents, subject.components or 3))
         yield from self._streams()
         if not subject.has_repeated:  # Noise of the wrong size can stay in one bin, and yet move.
             evidence.findings.pop(FROZEN.code, None)
 
         self.stage = "the shape of the noise"
         row = normal_row(BODY_EDGES + TAIL_EDGES)
-        shape = self._fixed or self.effort.affordable((64, 64, 0), 0.75, _LEAST_STREAM_ROUNDS)
+        shape = self._shape(64, 64, 0, share=0.75, rounds=_LEAST_STREAM_ROUNDS)
         seen = yield from self._count(row, shape, self.effort.last_share(0.75))
         pooled = self._pool(seen, 1)
         self._state_power(pooled, pooled.trials_to_conclude())
@@ -278,6 +280,11 @@ class Probes:
             self.evidence.add([LOG_PROB], finding)
         else:
             self.evidence.skip("none returned.", LOG_PROB)
+
+    def _try_chosen_uniforms(self, shape: Shape) -> Steps:
+        self.stage = "chosen uniforms"
+        with self.effort.not_counting():
+            yield from try_chosen_uniforms(self._subject, shape, self._settings, self.evidence)
 
     def _streams(self) -> Steps:
         plans = [_StreamPlan(self._fixed, 0.25, 70_000)] if self._fixed else _STREAM_PLANS

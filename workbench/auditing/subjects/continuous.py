@@ -6,6 +6,7 @@ into bins with a row's probabilities gives "actions", which every other check ca
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 import numpy as np
@@ -21,7 +22,8 @@ from workbench.auditing.statistics.frequencies import (
     log_prob_finding,
 )
 from workbench.auditing.statistics.sequential import Floats
-from workbench.auditing.subjects.base import Call, Draw, Subject
+from workbench.auditing.subjects.base import Call, Draw, Shape, Subject
+from workbench.auditing.subjects.trials import Trials
 from workbench.core.findings import Finding
 from workbench.samplers.checks import BIAS, DUPLICATE, OUT_OF_RANGE, SERIAL, TAIL
 
@@ -73,6 +75,12 @@ class ContinuousSubject(Subject):
     ) -> None:
         self._inner.require_unchanged(given, kept)
 
+    def fit(self, shape: Shape, exact: bool) -> Shape:
+        envs, threads, bins = shape
+        components = self._components_among(threads)
+        envs, agents, _ = self._inner.fit((envs, threads // components, components), exact)
+        return envs, agents * components, bins
+
     def explain(self, finding: Finding) -> Finding:
         return self._inner.explain(finding)
 
@@ -81,6 +89,9 @@ class ContinuousSubject(Subject):
 
     def list_coverage(self, evidence: Evidence, stopped: bool) -> None:
         self._inner.list_coverage(evidence, stopped)
+
+    def trials(self) -> AbstractContextManager[Trials | None]:
+        return self._inner.trials()
 
     def close(self) -> None:
         self._inner.close()
@@ -101,8 +112,8 @@ class ContinuousSubject(Subject):
 
     def bind(self, probs: Floats) -> Draw:
         envs, threads, _ = probs.shape
-        components = self.components or (2 if threads % 2 == 0 else 1)
-        given = self._parameters((envs, threads // components, components))
+        components = self._components_among(threads)
+        given = self.parameters((envs, threads // components, components))
         kept, call = [tensor.clone() for tensor in given], self.bind_call(given, given[0].shape)
         ends = torch.tensor(probs[0, 0].cumsum()[:-1], device=self.backend.device)
         edges = torch.special.ndtri(ends)
@@ -121,7 +132,7 @@ class ContinuousSubject(Subject):
             self._sums += (len(finite), float(finite.sum()), float(finite.square().sum()))
             self._farthest = max(self._farthest, float(noise.nan_to_num(0, 0, 0).abs().max()))
             bins = torch.bucketize(noise, edges, out_int32=True)
-            return torch.where(self._allowed(drawn[-rounds:]), bins, -1).view(rounds, envs, threads)
+            return torch.where(self.allowed(drawn[-rounds:]), bins, -1).view(rounds, envs, threads)
 
         return draw
 
@@ -180,7 +191,7 @@ class ContinuousSubject(Subject):
         mean = self._middle + np.resize([-50, 50, 9, -9, 0], shape) * max(1, self._half)
         given = [self.tensor(mean), self.tensor(np.resize([-5, 0, 1], shape))]
         extreme, _ = self.bind_call(given, shape)()
-        if self._allowed(extreme.double()).all() and not seen.strays.any():
+        if self.allowed(extreme.double()).all() and not seen.strays.any():
             return None
         return self._out_of_range()
 
@@ -190,7 +201,7 @@ class ContinuousSubject(Subject):
         return OUT_OF_RANGE.error(f"Some actions are not finite{outside}.", fix)
 
     def check_log_probs(self, envs: int, agents: int, width: int) -> Finding | None:
-        given = self._parameters((envs, agents, self.components or 3), wide=True)
+        given = self.parameters((envs, agents, self.components or 3), wide=True)
         call = self.bind_call(given, given[0].shape)
         before = call()[0].to(torch.float64, copy=True)
         actions, returned = call()
@@ -244,7 +255,7 @@ class ContinuousSubject(Subject):
         # The scaling to [low, high] is a constant, which many leave out on purpose.
         return check_log_probs(returned, [total(1) - scale, total(1)], mistakes, tolerance)
 
-    def _parameters(self, shape: tuple[int, ...], wide: bool = False) -> list[torch.Tensor]:
+    def parameters(self, shape: tuple[int, ...], wide: bool = False) -> list[torch.Tensor]:
         if self._same_for_all:
             return [self.tensor(np.full(shape, value)) for value in self._same_for_all]
         random = np.random.default_rng(4)
@@ -254,6 +265,9 @@ class ContinuousSubject(Subject):
             reach = self._half * (1 if wide else 0.2)
             mean, deviation = self._middle + reach * mean, reach * deviation
         return [self.tensor(mean), self.tensor(np.log(deviation))]
+
+    def _components_among(self, threads: int) -> int:
+        return self.components or (2 if threads % 2 == 0 else 1)
 
     def _noise(
         self, actions: torch.Tensor, mean: torch.Tensor, log_std: torch.Tensor
@@ -269,7 +283,7 @@ class ContinuousSubject(Subject):
         keep = 1 - self.settings.theta * self.settings.dt
         return torch.as_tensor((noise[1:] - keep * noise[:-1]) / math.sqrt(self.settings.dt))
 
-    def _allowed(self, actions: torch.Tensor) -> torch.Tensor:
+    def allowed(self, actions: torch.Tensor) -> torch.Tensor:
         if not self.bounds:
             return actions.isfinite()
         rounding = 4 * torch.finfo(torch.float32).eps * max(map(abs, self.bounds))

@@ -33,12 +33,7 @@ from workbench.cuda.plain_gpu import PlainGpu
 from workbench.cuda.source.compiler import CompileError, Source, emulated_architecture, preprocess
 from workbench.cuda.source.program import Entry, Outline, Program, find_kernel
 from workbench.formats.text import read_text, with_newlines
-from workbench.samplers.catalogue import (
-    BROKEN_KERNELS,
-    EDITOR_FILE,
-    MAX_SOURCE_BYTES,
-    example_source,
-)
+from workbench.samplers.catalogue import MAX_SOURCE_BYTES, built_in_source
 from workbench.samplers.settings import DrawSettings
 
 _TRIAL_LAUNCHES = 2
@@ -215,8 +210,9 @@ class KernelFile:
             with self._showing_the_guess(setting):
                 calls.append(self._call(entry, machine.signature(number), setting))
         with self._showing_the_guess("args"):
-            if settings.sampler_kind == "categorical" and settings.dtype == "float32":
-                self.guessed |= guess_dtype(calls[0].arguments)
+            may_guess = settings.sampler_kind == "categorical" and settings.dtype == "float32"
+            if may_guess and (guess := guess_dtype(calls[0].arguments)):
+                self.guessed["dtype"] = guess
             dtype = self.guessed.get("dtype", settings.dtype)
             require_inputs(calls[0].arguments, dtype, settings.sampler_kind)
         geometry = geometry_for(settings, shape)
@@ -278,12 +274,10 @@ def _read(settings: DrawSettings) -> tuple[Source, str]:
         if not folder.is_dir():
             raise SettingError("include", f"there is no folder {folder}.")
     if settings.source:
-        source = Source(EDITOR_FILE, with_newlines(settings.source), tuple(folders))
+        source = Source(settings.editor_file, with_newlines(settings.source), tuple(folders))
         return source, settings.kernel.strip()
     if not settings.kernel_file:
-        broken = BROKEN_KERNELS[settings.sampler]
-        text = example_source().replace(broken.right, broken.wrong)
-        return Source(f"{settings.sampler}.cu", text, ()), ""
+        return Source(f"{settings.sampler}.cu", built_in_source(settings.sampler), ()), ""
     file, name = settings.kernel_file
     path = user_path(file).absolute()
     if not path.is_file():
