@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from workbench.auditing.probes import Probes
+from workbench.auditing.subjects.base import Subject
+from workbench.auditing.tokens.probes import TokenProbes
 from workbench.auditing.settings import AuditSettings
 from workbench.auditing.subjects.opening import choose_device_for, open_subject
 from workbench.auditing.subjects.recording import audit_recording
@@ -11,6 +13,10 @@ from workbench.core.files import user_path
 from workbench.core.job import Job
 from workbench.core.snapshots import AuditSnapshot, Focus
 from workbench.samplers.loading import refuse_a_kernel
+
+
+def probes_for(subject: Subject, settings: AuditSettings, isolated: bool) -> Probes:
+    return (TokenProbes if settings.samples_tokens else Probes)(subject, settings, isolated)
 
 
 class AuditJob(Job):
@@ -23,7 +29,7 @@ class AuditJob(Job):
             self._name = getattr(function, "__qualname__", type(function).__name__)
             refuse_a_kernel(function, self._name)
         self._subject = open_subject(settings, self._choice, function)
-        self._probes = Probes(self._subject, settings, isolated=function is None)
+        self._probes = probes_for(self._subject, settings, isolated=function is None)
         self._steps = self._probes.run()
 
     def advance(self) -> None:

@@ -28,9 +28,8 @@ from workbench.cuda.backend import Backend
 from workbench.cuda.devices import Choice
 from workbench.cuda.memory import require_memory
 from workbench.formats.probability_table import read_probability_table
-from workbench.samplers.categorical import MAX_ACTIONS
 from workbench.samplers.checks import BIAS, FREQUENCY_CHECKS, NOT_EMULATED, STREAM_CHECKS
-from workbench.samplers.settings import DrawSettings, RandomnessSettings, SamplerSettings
+from workbench.samplers.settings import MAX_ACTIONS, DrawSettings, RandomnessSettings, SamplerSettings
 
 SLICE_SECONDS = 0.03
 MAX_SLICE_DRAWS = 2**21

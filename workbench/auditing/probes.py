@@ -16,6 +16,7 @@ from workbench.auditing.evidence import Evidence
 from workbench.auditing.rows import (
     BODY_EDGES,
     TAIL_EDGES,
+    EvenRow,
     hard_rows,
     normal_row,
     one_hot_rows,
@@ -71,7 +72,7 @@ _STATISTICAL_TESTS = 10  # alpha is split evenly among them
 _LEAST_OWN_ROUNDS = 16  # fewer seldom show that one thread draws from another's row
 _FAVOURED = 25  # where draws are scarce, all but four of so many threads get the same row
 _NO_POWER = 0.25  # a check that could miss a bias or a correlation of this size was none
-_TOO_FEW = "there were too few draws for it to fail."
+TOO_FEW = "there were too few draws for it to fail."
 _TINY_CALLS = [(2, 5), (4, 8)]
 _TIMED_CALLS = [(8, 16), (16, 32), (32, 64), (64, 64)]
 
@@ -129,38 +130,21 @@ class Probes:
 
     def _categorical(self) -> Steps:
         yield from self._measure_speed()
-        subject, evidence, small = self._subject, self.evidence, self._shape(8, 16, 5, share=0.02)
+        evidence, small = self.evidence, self._shape(8, 16, 5, share=0.02)
         self._check_log_probs(small)
         yield from self._try_chosen_uniforms(small)
         yield from self._streams()
         yield from self._replayed_streams()
 
-        self.stage = "one-hot rows and strided views"
-        one_hot = one_hot_rows(small[0] * small[1], small[2])
-        certain = yield from self._count(one_hot, small, share=0)
-        evidence.add([OUT_OF_RANGE, IMPOSSIBLE_ACTION], certain.invalid())
-        if certain.invalid():
-            evidence.skip("contiguous one-hot rows already fail.", LAYOUT)
-        else:
-            subject.check_layout(certain.expected_probs, evidence)
-
-        self.stage = "rows that sum to 0.999"
+        yield from self._one_hot(small)
         shape = self._shape(64, 64, 4, share=0.05, rounds=2)
-        try:
-            # Where the missing mass goes is free, as long as the action is possible.
-            short = yield from self._count(short_rows(shape[2]), shape, 0.05)
-            evidence.add([], self._in_context(short.invalid()))
-        except MisbehavedError as error:
-            if error.finding.evidence.get("exception") not in ("ValueError", "AssertionError"):
-                raise
+        yield from self._short_rows(shape)
         yield from self._tail()
 
         self.stage = "a different row for each thread"
         wide = self._shape(3, 1500, 5, share=0.08, rounds=_LEAST_OWN_ROUNDS)
         if wide != (wider := self._shape(3, 1500, 5, share=0.03)):
-            # With one-hot rows, a single call shows a thread that reads another's.
-            once = yield from self._count(one_hot_rows(wider[0] * wider[1], wider[2]), wider, 0)
-            evidence.add([], once.invalid())
+            yield from self._one_hot_once(wider)
         own = yield from self._count(own_rows(wide[0] * wide[1], wide[2]), wide, 0.08)
 
         self.stage = "zeros first, middle and last"
@@ -172,8 +156,37 @@ class Probes:
             FREQUENCY_CHECKS, pooled.finding(), *by_thread, self._pool(own, 1).finding(False)
         )
         if evidence.smallest_bias > _NO_POWER:
-            evidence.skip_powerless(_TOO_FEW, BIAS)
+            evidence.skip_powerless(TOO_FEW, BIAS)
+        yield from self._invalid_rows(small)
 
+    def _one_hot(self, small: Shape) -> Steps:
+        subject, evidence = self._subject, self.evidence
+        self.stage = "one-hot rows and strided views"
+        one_hot = one_hot_rows(small[0] * small[1], small[2])
+        certain = yield from self._count(one_hot, small, share=0)
+        evidence.add([OUT_OF_RANGE, IMPOSSIBLE_ACTION], certain.invalid())
+        if certain.invalid():
+            evidence.skip("contiguous one-hot rows already fail.", LAYOUT)
+        else:
+            subject.check_layout(certain.expected_probs, evidence)
+
+    def _one_hot_once(self, shape: Shape) -> Steps:
+        """With one-hot rows, a single call shows a thread that reads another's."""
+        once = yield from self._count(one_hot_rows(shape[0] * shape[1], shape[2]), shape, 0)
+        self.evidence.add([], once.invalid())
+
+    def _short_rows(self, shape: Shape) -> Steps:
+        self.stage = "rows that sum to 0.999"
+        try:
+            # Where the missing mass goes is free, as long as the action is possible.
+            short = yield from self._count(short_rows(shape[2]), shape, 0.05)
+            self.evidence.add([], self._in_context(short.invalid()))
+        except MisbehavedError as error:
+            if error.finding.evidence.get("exception") not in ("ValueError", "AssertionError"):
+                raise
+
+    def _invalid_rows(self, small: Shape) -> Steps:
+        subject, evidence = self._subject, self.evidence
         if subject.shares_process:
             if subject.backend.kind == "cuda" and not self._isolated:
                 why = "an assertion on the GPU would break this process; the command checks it."
@@ -208,9 +221,9 @@ class Probes:
         evidence.add([], subject.check_range(seen, envs, agents), subject.check_noise(seen, pooled))
         evidence.findings = {code: subject.reword(f) for code, f in evidence.findings.items()}
         if evidence.smallest_bias > _NO_POWER:
-            evidence.skip_powerless(_TOO_FEW, BIAS)
+            evidence.skip_powerless(TOO_FEW, BIAS)
         if not could_judge_tail(self._beyond_the_body(pooled)):
-            evidence.skip_powerless(_TOO_FEW, TAIL)
+            evidence.skip_powerless(TOO_FEW, TAIL)
         why = "it is checked for categorical samplers only."
         evidence.skip(why, IMPOSSIBLE_ACTION, LAYOUT, BAD_INPUT)
 
@@ -274,8 +287,10 @@ class Probes:
 
     def _check_log_probs(self, shape: Shape) -> None:
         self.stage = "log-probabilities"
-        finding = self._subject.check_log_probs(*shape)
+        self._record_log_probs(self._subject.check_log_probs(*shape))
         self.effort.start_again()
+
+    def _record_log_probs(self, finding: Finding | None) -> None:
         if self._subject.gives_log_probs:
             self.evidence.add([LOG_PROB], finding)
         else:
@@ -286,13 +301,17 @@ class Probes:
         with self.effort.not_counting():
             yield from try_chosen_uniforms(self._subject, shape, self._settings, self.evidence)
 
+    def _even_row(self, width: int) -> EvenRow:
+        return EvenRow(uniform_row(width), width)
+
     def _streams(self) -> Steps:
         plans = [_StreamPlan(self._fixed, 0.25, 70_000)] if self._fixed else _STREAM_PLANS
         for number, plan in enumerate(plans):
-            shape = self._shape(*plan.shape, share=plan.share, rounds=plan.least_rounds)
-            envs, agents, width = shape
+            envs, agents, width = self._shape(*plan.shape, plan.share, plan.least_rounds)
+            row = self._even_row(width)
+            shape = envs, agents, row.width
             self.stage = f"streams of {envs} × {agents} threads"
-            draw = self._subject.bind(tile(uniform_row(width), envs, agents))
+            draw = row.as_symbols(self._subject.bind(tile(row.probs, envs, agents)))
             start = self.effort.seconds
             verdict, rounds = yield from self._judge_streams(draw, plan._replace(shape=shape))
             if verdict.finding:
@@ -301,16 +320,16 @@ class Probes:
             if verdict.finding:
                 return
             if number == 0:
-                first = (rounds, envs, agents), width, (self.effort.seconds - start) / rounds
+                first = (rounds, envs, agents), row.width, (self.effort.seconds - start) / rounds
         self._skip_powerless_streams(*first)
 
     def _skip_powerless_streams(self, drawn: Shape, width: int, call_seconds: float) -> None:
         """Takes back the checks that actions of this shape, [rounds, envs, agents], cannot fail."""
         evidence, (rounds, envs, agents) = self.evidence, drawn
         if evidence.pooled_correlation > 2 * _NO_POWER:
-            evidence.skip_powerless(_TOO_FEW, SERIAL, CORRELATED)
+            evidence.skip_powerless(TOO_FEW, SERIAL, CORRELATED)
         if not could_prove_repeats(drawn, width, self._alpha):
-            evidence.skip_powerless(_TOO_FEW, FROZEN, DUPLICATE, SHIFTED)
+            evidence.skip_powerless(TOO_FEW, FROZEN, DUPLICATE, SHIFTED)
             least = _least_rounds(_LEAST_STREAM_ROUNDS, width)
             evidence.lacks_rounds = rounds < min(least, _SAMPLE_DRAWS // (envs * agents))
             self._stream_seconds = least * call_seconds
@@ -318,12 +337,14 @@ class Probes:
             evidence.skip_powerless("it needs two threads.", DUPLICATE, SHIFTED, CORRELATED)
 
     def _replayed_streams(self) -> Steps:
-        envs, agents, width = shape = self._fixed or (64, 64, SYMBOLS)
-        draw = self._subject.bind_replayed(tile(uniform_row(width), envs, agents), self.evidence)
+        envs, agents, width = self._fixed or (64, 64, SYMBOLS)
+        row = self._even_row(width)
+        draw = self._subject.bind_replayed(tile(row.probs, envs, agents), self.evidence)
         if not draw:
             return
         self.stage = "streams under CUDA-graph replay"
-        verdict, _ = yield from self._judge_streams(draw, _StreamPlan(shape, 0.03, 256))
+        plan = _StreamPlan((envs, agents, row.width), 0.03, 256)
+        verdict, _ = yield from self._judge_streams(row.as_symbols(draw), plan)
         self.evidence.add([], self._in_context(verdict.finding))
 
     def _judge_streams(
@@ -351,7 +372,7 @@ class Probes:
         # A row may take as many times longer as it is wider than those that were timed.
         longer = 2048 / 5 if self.effort.is_timed else 50
         if self.effort.budget * 0.15 < 10 * longer and not self._fixed:
-            self.evidence.skip(_TOO_FEW, TAIL)
+            self.evidence.skip(TOO_FEW, TAIL)
             return
         shape = self._shape(4, 16, 2048, share=0.15, rounds=longer)
         if shape[2] < _LEAST_TAIL_WIDTH:
@@ -363,7 +384,7 @@ class Probes:
         pooled = self._pool(seen, len(rows))
         self.evidence.add([TAIL], seen.invalid(), check_tail(pooled))
         if not could_judge_tail(pooled):
-            self.evidence.skip_powerless(_TOO_FEW, TAIL)
+            self.evidence.skip_powerless(TOO_FEW, TAIL)
 
     def _count(
         self, rows: Floats, shape: Shape, share: float, cost: float = 1

@@ -1,6 +1,7 @@
 """The rows that the audit asks a sampler to draw from."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -56,6 +57,26 @@ def one_hot_rows(count: int, width: int) -> Floats:
 
 def uniform_row(width: int) -> Floats:
     return np.full((1, width), 1 / width)
+
+
+class EvenRow(NamedTuple):
+    """A row [1, K] from which `width` actions are drawn equally often, for testing streams."""
+
+    probs: Floats
+    width: int
+    symbols: torch.Tensor | None = None
+    """If those are not all K: a number below `width` for each action. They have one each."""
+
+    def as_symbols(self, draw: Callable[[int], torch.Tensor]) -> Callable[[int], torch.Tensor]:
+        if (symbols := self.symbols) is None:
+            return draw
+
+        def renumbered(rounds: int) -> torch.Tensor:
+            actions = draw(rounds)
+            inside = actions.clamp(0, len(symbols) - 1)
+            return torch.where(actions == inside, symbols[inside.long()], -1)
+
+        return renumbered
 
 
 def normal_row(edges: Floats | list[float]) -> Floats:

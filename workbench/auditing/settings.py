@@ -10,7 +10,7 @@ import param
 from workbench.core.errors import SettingError
 from workbench.core.findings import Report
 from workbench.core.settings import Settings
-from workbench.samplers.settings import KERNEL_OPTIONS, DrawSettings, subject_setting
+from workbench.samplers.settings import KERNEL_OPTIONS, MAX_ACTIONS, MAX_VOCABULARY, DrawSettings, subject_setting
 
 
 class AuditSettings(DrawSettings):
@@ -43,6 +43,7 @@ class AuditSettings(DrawSettings):
         for name in KERNEL_OPTIONS:
             if getattr(settings, name) and not settings.kernel_file:
                 raise SettingError(name, f"it is for file.cu:kernel, and {subject} is none.")
+        settings.refuse_unused_token_options()
         return settings
 
     @property
@@ -54,10 +55,18 @@ class AuditSettings(DrawSettings):
             for n in re.split(r"[,x×\s]+", self.shape.strip("()[] "))
         ]
         least = 2 if self.sampler_kind == "categorical" else 1
-        if len(sizes) != 3 or min(sizes) < 1 or not least <= sizes[2] <= 65_536:
-            problem = f"must be ENVS,AGENTS,K, with K from {least} to 65,536; not {self.shape!r}."
+        if len(sizes) != 3 or min(sizes) < 1 or not least <= sizes[2] <= MAX_VOCABULARY:
+            problem = f"must be ENVS,AGENTS,K, with K from {least} to {MAX_VOCABULARY:,}"
+            raise SettingError("shape", f"{problem}; not {self.shape!r}.")
+        if sizes[2] > MAX_ACTIONS and not self.takes_token_options:
+            problem = f"K above {MAX_ACTIONS:,} is for your own sampler of tokens; not {self.shape!r}."
             raise SettingError("shape", problem)
         return sizes[0], sizes[1], sizes[2]
+
+    @property
+    def samples_tokens(self) -> bool:
+        """Also without an option, if the shape is a vocabulary's: it is then a plain softmax."""
+        return super().samples_tokens or (self.fixed_shape or (0, 0, 0))[2] > MAX_ACTIONS
 
     @property
     def is_live(self) -> bool:

@@ -15,10 +15,10 @@ from workbench.cuda.devices import choose_device
 from workbench.cuda.eager import eager, mark_overwritten
 from workbench.cuda.launch import Control, Launch, LaunchCache
 from workbench.cuda.memory import require_memory
+from workbench.samplers.settings import MAX_ACTIONS
 from workbench.cuda.signature import C_TYPES, KERNEL_FOLDER, Array, Draws, Kernel, Rows, Scalar
 from workbench.formats.masks import SMALLEST_PENALTY, require_flags
 
-MAX_ACTIONS = 65_536
 PURPOSE = 0
 
 # Up to here a row's width is compiled in and weights have 32 bits; beyond, 64.

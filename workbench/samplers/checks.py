@@ -184,6 +184,22 @@ CHOSEN_UNIFORMS = Check(
     unchecked="The kernel has a generator of its own, cannot be emulated, or fails without them.",
 )
 
+TOKENS = Check(
+    code="sampler.tokens",
+    severities=("note",),
+    commands=("audit", "bench"),
+    summary="What a sampler of tokens was seen to do, and what the draws leave open.",
+    explanation="""
+        Libraries apply top-k, top-p and min-p in different orders, and each order is sound. The
+        note says which the draws fit (`evidence.orders`). It also gives the largest vocabulary that
+        was tried, where draws are few, and the bias that would have shown there. Any usual mistake
+        that the draws would fit too is in `evidence.not_ruled_out`.
+    """,
+    language="sh",
+    bad="workbench audit my.py:sample --logits  # its top-p is taken for a bias",
+    good="workbench audit my.py:sample --logits --temperature 0.7 --top-p 0.9",
+)
+
 FREQUENCY_CHECKS = (OUT_OF_RANGE, IMPOSSIBLE_ACTION, BIAS)
 
 # Whether each thread's random numbers are its own.

@@ -20,6 +20,9 @@ from workbench.samplers.catalogue import (
     SAMPLERS,
 )
 
+MAX_ACTIONS, MAX_VOCABULARY = 65_536, 262_144
+_LEAST_TEMPERATURE = 1e-6
+
 DEFAULT_TABLE = """\
 (.333,.333,.333) (.2,.5,.3) (.95,.02,.03) (.02,.95,.03) (.02,.03,.95) /
 (.1,.7,.2) (.7,.2,.1) (.5,.5,0) (0,.5,.5) (.5,0,.5)"""
@@ -79,6 +82,30 @@ class DrawSettings(Settings):
     numpy = param.Boolean(False, label="NumPy", doc="The function takes NumPy arrays, not tensors.")
     mask = param.Boolean(
         False, label="Mask", doc="The function is fn(probs, mask); true means allowed."
+    )
+    temperature = param.Number(
+        None,
+        bounds=(0, 100),
+        label="Temperature",
+        doc="What a sampler of tokens divides the logits by; 0 is greedy. Empty: 1.",
+    )
+    top_k = param.Integer(
+        None,
+        bounds=(-1, 2**31 - 1),
+        label="Top-k",
+        doc="It keeps so many of the likeliest tokens; 0 or -1 is all. Empty: all.",
+    )
+    top_p = param.Number(
+        None,
+        bounds=(0, 1),
+        label="Top-p",
+        doc="It keeps the fewest likeliest tokens that reach this probability. Empty: 1.",
+    )
+    min_p = param.Number(
+        None,
+        bounds=(0, 1),
+        label="Min-p",
+        doc="It keeps tokens with at least this share of the likeliest's probability. Empty: 0.",
     )
     low = param.Number(
         None,
@@ -188,6 +215,17 @@ class DrawSettings(Settings):
     def sampler_kind(self) -> str:
         return str(self.kind) if self.names_server_files else self.kind_of(self.sampler)
 
+    @property
+    def takes_token_options(self) -> bool:
+        is_own = self.names_server_files and not self.names_a_recording
+        return is_own and self.sampler_kind == "categorical"
+
+    @property
+    def samples_tokens(self) -> bool:
+        """Whether any of `TOKEN_OPTIONS` is declared, if only at its neutral value."""
+        is_declared = any(getattr(self, name) is not None for name in TOKEN_OPTIONS)
+        return is_declared and self.takes_token_options
+
     @staticmethod
     def kind_of(built_in: str) -> str:
         return built_in if built_in in CONTINUOUS else "categorical"
@@ -205,7 +243,7 @@ class DrawSettings(Settings):
             inputs, own = ["logits"], [*["kernel"] * bool(self.source), *KERNEL_OPTIONS]
         else:
             inputs, own = ["logits", "mask"], ["numpy", *["function"] * bool(self.source)]
-        given = inputs if kind == "categorical" else (*bounds, *noise)
+        given = (*inputs, *TOKEN_OPTIONS) if kind == "categorical" else (*bounds, *noise)
         return ("kind", "dtype", *given, *own, "timeout")
 
     @property
@@ -230,13 +268,26 @@ class DrawSettings(Settings):
             raise SettingError("theta", "theta × dt must be at most 1.")
         if self.numpy and (self.dtype == "bfloat16" or self.device == "cuda"):
             raise SettingError("numpy", "NumPy has neither bfloat16 nor GPU arrays.")
+        if self.top_p == 0:
+            raise SettingError("top_p", "0 would keep no token. 1 keeps all; for greedy, use top-k 1.")
+        if 0 < (self.temperature or 1) < _LEAST_TEMPERATURE:
+            raise SettingError("temperature", f"must be 0, for greedy, or at least {_LEAST_TEMPERATURE:g}.")
+        if self.names_server_files:
+            self.refuse_unused_token_options()
+
+    def refuse_unused_token_options(self) -> None:
+        for name in TOKEN_OPTIONS:
+            if getattr(self, name) is not None and not self.takes_token_options:
+                raise SettingError(name, "it is for a categorical function or kernel of your own.")
 
 
 INPUT_OPTIONS = ("dtype", "logits", "numpy", "mask")
 """These describe the user's function, and mean nothing for a built-in one."""
+TOKEN_OPTIONS = ("temperature", "top_k", "top_p", "min_p")
 KERNEL_OPTIONS = ("args", "init", "init_args", "include", "define", "block", "grid", "shared")
 OPTIONS = (
     *INPUT_OPTIONS,
+    *TOKEN_OPTIONS,
     *KERNEL_OPTIONS,
     "kernel",
     "function",
@@ -289,6 +340,12 @@ class SamplerSettings(DrawSettings):
     )
     agents = param.Integer(
         None, bounds=(1, 10**9), label="Agents", doc="Repeats the table. Empty: as typed."
+    )
+    vocabulary = param.Integer(
+        4096,
+        bounds=(2, MAX_VOCABULARY),
+        label="Vocabulary",
+        doc="Tokens in a row. Their logits are made up, to fall off as a language model's do.",
     )
     mean = param.Number(0.5, bounds=(-3, 3), label="Mean", doc="Before any squash.")
     log_std = param.Number(-0.5, bounds=(-5, 0.5), label="Log std", doc="Of the noise.")

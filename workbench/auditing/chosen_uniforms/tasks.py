@@ -15,6 +15,7 @@ from workbench.auditing.subjects.continuous import ContinuousSubject
 from workbench.auditing.subjects.hosted.numbers import WORDS
 from workbench.auditing.subjects.kernel.faults import show_row
 from workbench.auditing.subjects.trials import Outputs, Trial
+from workbench.auditing.tokens.rows import possible_tokens
 from workbench.core.findings import Finding, Where
 from workbench.samplers.checks import IMPOSSIBLE_ACTION, LOG_PROB, OUT_OF_RANGE
 
@@ -59,7 +60,9 @@ class _Row(Task):
 
     def __init__(self, subject: Subject, row: Floats, shape: Shape) -> None:
         self._subject, self.row, self.shape = subject, row, shape[:2]
-        self._possible = np.flatnonzero(subject.possible(row[None, None]))
+        self._possible, self._fewest = np.flatnonzero(row), int(np.count_nonzero(row))
+        if subject.settings.samples_tokens:
+            self._possible, self._fewest = possible_tokens(subject, row)
 
     def inputs(self) -> list[torch.Tensor]:
         return self._subject.inputs(tile(self.row[None], *self.shape))
@@ -72,6 +75,7 @@ class _Row(Task):
         inside = action in range(last + 1)
         check = IMPOSSIBLE_ACTION if inside else OUT_OF_RANGE
         why = "is masked or has probability 0" if inside else f"lies outside 0 to {last}"
+        why = "the filters cut" if inside and self.row[int(action)] else why
         message = f"Environment {env}, agent {agent} draws action {action}, which {why}."
         return check.error(message, "", Where(index=(env, agent)), {"action": action})
 
@@ -93,7 +97,7 @@ class _Row(Task):
         """With noise for each action, a uniform of 0 sends one to −∞. A lone action then ties."""
         for_each_action = trial.numbers >= 2 * np.prod(self.shape)
         is_zero = trial.replaced is not None and trial.replaced.value == 0
-        return bool(len(self._possible) == 1 and for_each_action and is_zero)
+        return bool(self._fewest == 1 and for_each_action and is_zero)
 
     def in_context(self, what: str) -> tuple[str, dict[str, Any]]:
         row = self.row.tolist()

@@ -34,7 +34,7 @@ _STUCK_FIX = (
     "in each call, or a state that is not stored."
 )
 
-_TAIL_FIX = (
+TAIL_FIX = (
     "Keep the noise and the sums in float32 or better, and do not clamp or cut small probabilities."
 )
 
@@ -318,20 +318,27 @@ def check_tail(pooled: Pooled) -> Finding | None:
             f"{int(rare[row].sum()):,} actions of probability {each:.2g} "
             f"should together get {wanted:.4g} of the draws, and get {seen:.4g}."
         )
-        return TAIL.error(message, _TAIL_FIX, evidence={"seen": seen, "target": wanted})
+        return TAIL.error(message, TAIL_FIX, evidence={"seen": seen, "target": wanted})
     for counts in (row[is_rare] for row, is_rare in zip(pooled.counts, rare, strict=True)):
-        actions, draws, distinct = len(counts), int(counts.sum()), int((counts > 0).sum())
-        if _log_chance_of_so_few(actions, draws, distinct) < math.log(share / len(rare)):
-            message = (
-                f"{draws:,} draws of {actions:,} equally rare actions reached only {distinct:,} "
-                "of them: the noise is too coarse to reach the rest."
-            )
-            return TAIL.error(message, _TAIL_FIX, evidence={"reached": distinct})
+        if unreached := check_reach(counts, len(counts), share / len(rare)):
+            return unreached
     if uneven := Pooled(pooled.counts, pooled.expected_probs, share, pooled.tolerance).finding(
         False
     ):
-        return TAIL.error(f"Rare actions are uneven. {uneven.message}", _TAIL_FIX)
+        return TAIL.error(f"Rare actions are uneven. {uneven.message}", TAIL_FIX)
     return None
+
+
+def check_reach(counts: NDArray[np.int64], actions: int, alpha: float) -> Finding | None:
+    """Judges how many were ever drawn, of at least so many equally rare actions."""
+    draws, distinct = int(counts.sum()), int((counts > 0).sum())
+    if distinct >= actions or _log_chance_of_so_few(actions, draws, distinct) >= math.log(alpha):
+        return None
+    message = (
+        f"{draws:,} draws of {actions:,} equally rare actions reached only {distinct:,} "
+        "of them: the noise is too coarse to reach the rest."
+    )
+    return TAIL.error(message, TAIL_FIX, evidence={"reached": distinct})
 
 
 def could_judge_tail(pooled: Pooled) -> bool:

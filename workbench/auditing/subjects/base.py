@@ -118,10 +118,6 @@ class Subject(ABC):
         mask = [torch.tensor(allowed, device=self.backend.device)] if self.settings.mask else []
         return [tensor, *mask]
 
-    def possible(self, probs: Floats) -> NDArray[np.bool_]:
-        """Says which actions a sound sampler may draw from `inputs(probs)`."""
-        return probs > 0
-
     def bind(self, probs: Floats) -> Draw:
         """Prepares draws from `probs`, which is [envs, agents, K]."""
         return self.bind_inputs(self.inputs(probs))

@@ -61,9 +61,20 @@ class Filters:
         return [replace(self, before_top_p=first) for first in itertools.chain(*firsts)]
 
     @property
+    def truncates(self) -> bool:
+        return bool(self.order)
+
+    @property
     def order(self) -> list[str]:
         later = [name for name in self._others() if name not in self.before_top_p]
         return [*self.before_top_p, *["top-p"] * (self.top_p < 1), *later]
+
+    def __str__(self) -> str:
+        values = {"top-k": f"{self.top_k:,}", "top-p": self.top_p, "min-p": self.min_p}
+        steps = [f"{name} {values[name]}" for name in self.order]
+        if self.temperature != 1 or not steps:
+            steps.insert(0, f"temperature {self.temperature:g}")
+        return ", then ".join(steps)
 
     def _others(self) -> list[str]:
         return ["top-k"] * (self.top_k > 0) + ["min-p"] * (self.min_p > 0)

@@ -78,9 +78,9 @@ def other_temperature(right: Filters, temperature: float) -> Mistake:
     return Mistake("temperature", words, fix, replace(right, temperature=temperature))
 
 
-def other_top_k(right: Filters, top_k: int) -> Mistake:
-    fix = "If that is meant, declare it with --top-k."
-    return Mistake("top-k", f"a top-k of {top_k:,}", fix, replace(right, top_k=top_k))
+def other_top_k(found: Filters) -> Mistake:
+    words = f"a top-k of {found.top_k:,}" + ", which is an argmax" * (found.top_k == 1)
+    return Mistake("top-k", words, "If that is meant, declare it with --top-k.", found)
 
 
 def unsorted(right: Filters) -> Mistake:

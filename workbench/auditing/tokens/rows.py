@@ -5,14 +5,14 @@ together. So many rows are made up, and those are kept in which the usual mistak
 """
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 import scipy
 import torch
 
+from workbench.auditing.rows import EvenRow
 from workbench.auditing.statistics.sequential import Floats
-from workbench.auditing.subjects.base import Draw, Subject
+from workbench.auditing.subjects.base import Subject
 from workbench.auditing.tokens.filters import Filters, Ranked, Ranks, Target
 from workbench.auditing.tokens.mistakes import usual_mistakes
 
@@ -30,6 +30,11 @@ def least_width(filters: Filters) -> int:
 def lifelike_row(width: int) -> Floats:
     """Returns a row as a language model's: a few likely tokens, and a long tail by Zipf's law."""
     return np.asarray(-1.2 * np.log(np.arange(width) + 2.0)[None])
+
+
+def sloping_row(filters: Filters, width: int) -> Floats:
+    """Returns a row without ties, in which most of the probability lies far down the ranks."""
+    return np.asarray(-filters.temperature * np.linspace(0, 2, width)[None])
 
 
 def tail_row(filters: Filters, width: int) -> Floats:
@@ -127,21 +132,22 @@ def as_given(
     """Returns the subject's inputs for these rows, and the logits that those really hold."""
     if not subject.settings.logits:
         given = subject.inputs(scipy.special.softmax(logits, 1))
-        with np.errstate(divide="ignore"):
-            held = np.log(given[0].double().cpu().numpy())
-    else:
-        # 16 bits are finest around 0. Wider types get log-probabilities, as any sampler does.
-        is_coarse = subject.dtype.itemsize == 2
-        top = logits[:, :1] if is_coarse else scipy.special.logsumexp(logits, 1, keepdims=True)
-        values, allowed = logits - top + offset, logits > -np.inf
-        given = [subject.tensor(values)]
-        if subject.settings.mask:  # A forbidden token would be the likeliest, but for the mask.
-            mask = torch.tensor(allowed, device=subject.backend.device)
-            given = [torch.where(mask, given[0], given[0][:, :1] + 1), mask]
-        held = given[0].double().cpu().numpy()
+        return given, _held(subject, given)
+    # 16 bits are finest around 0. Wider types get log-probabilities, as any sampler does.
+    is_coarse = subject.dtype.itemsize == 2
+    top = logits[:, :1] if is_coarse else scipy.special.logsumexp(logits, 1, keepdims=True)
+    given = [subject.tensor(logits - top + offset)]
+    if subject.settings.mask:  # A forbidden token would be the likeliest, but for the mask.
+        mask = given[0].isfinite()
+        given = [torch.where(mask, given[0], given[0][:, :1] + 1), mask]
+    return given, _held(subject, given)
+
+
+def _held(subject: Subject, given: list[torch.Tensor]) -> Ranked:
+    logits = given[0].double() if subject.settings.logits else given[0].double().log()
     if subject.settings.mask:
-        held = np.where(given[1].cpu().numpy(), held, -np.inf)
-    return given, Ranked(held, torch.finfo(subject.dtype).eps)
+        logits = logits.masked_fill(~given[1], -math.inf)
+    return Ranked(logits.cpu().numpy(), torch.finfo(subject.dtype).eps)
 
 
 def shuffled(count: int, width: int) -> Ranks:
@@ -152,47 +158,31 @@ def shuffled(count: int, width: int) -> Ranks:
     return tokens
 
 
-class EvenRow(NamedTuple):
-    """Probabilities [1, K] of which the filters keep `count` equal ones, for testing streams.
+def even_row(orders: list[Filters], subject: Subject, width: int, most: int) -> EvenRow | None:
+    """Returns a row of which each order keeps the same equal tokens: two at least, up to `most`.
 
-    A uniform row will not do: it is all ties, so any part of it may be kept.
+    A uniform row will not do. It is all ties, so any part of it may be kept.
     """
+    filters, tokens = orders[0], shuffled(1, width)[0]
+    for count in range(min(most, width, filters.top_k or width), 1, -1):
+        # Less likely tokens put top-p in the middle of the last kept one.
+        spare = max(0, (count - 0.5) / filters.top_p - count)
+        decoys = math.ceil(spare / _DECOY)
+        if count + decoys > width:
+            continue
+        weights = np.append(np.ones(count), np.full(decoys, spare / max(decoys, 1)))
+        probs = weights[None] ** filters.temperature / (weights**filters.temperature).sum()
+        rows = _held(subject, subject.inputs(probs))
+        if all(t.sure == count == t.most for t in (Target(rows, order) for order in orders)):
+            row, symbols = np.zeros((1, width)), np.arange(width, dtype=np.int32) % count
+            row[:, tokens[: count + decoys]], symbols[tokens[:count]] = probs, range(count)
+            return EvenRow(row, count, torch.tensor(symbols, device=subject.backend.device))
+    return None
 
-    probs: Floats
-    count: int
-    symbols: torch.Tensor
-    """For each token, a number below `count`. The kept tokens have one each."""
 
-    @classmethod
-    def find(
-        cls, orders: list[Filters], subject: Subject, width: int, most: int
-    ) -> "EvenRow | None":
-        """Returns the row with the most tokens up to `most`, or None if only one is ever kept."""
-        filters, tokens = orders[0], shuffled(1, width)[0]
-        for count in range(min(most, width, filters.top_k or width), 1, -1):
-            # Less likely tokens put top-p in the middle of the last kept one.
-            spare = max(0, (count - 0.5) / filters.top_p - count)
-            decoys = math.ceil(spare / _DECOY)
-            if count + decoys > width:
-                continue
-            weights = np.append(np.ones(count), np.full(decoys, spare / max(decoys, 1)))
-            probs = weights[None] ** filters.temperature
-            probs /= probs.sum()
-            with np.errstate(divide="ignore"):
-                held = subject.tensor(np.log(probs) if subject.settings.logits else probs)
-            held = (held.double() if subject.settings.logits else held.double().log()).cpu()
-            rows = Ranked(held.numpy(), torch.finfo(subject.dtype).eps)
-            if all(t.sure == count == t.most for t in (Target(rows, order) for order in orders)):
-                row, symbols = np.zeros((1, width)), np.arange(width) % count
-                row[0, tokens[: count + decoys]], symbols[tokens[:count]] = probs, range(count)
-                device = subject.backend.device
-                return cls(row, count, torch.tensor(symbols, dtype=torch.int32, device=device))
-        return None
-
-    def as_symbols(self, draw: Draw) -> Draw:
-        def symbols(rounds: int) -> torch.Tensor:
-            tokens = draw(rounds)
-            inside = tokens.clamp(0, len(self.symbols) - 1)
-            return torch.where(tokens == inside, self.symbols[inside.long()], -1)
-
-        return symbols
+def possible_tokens(subject: Subject, row: Floats) -> tuple[Ranks, int]:
+    """Returns the tokens that may be drawn from `subject.inputs(row)`, and the fewest kept."""
+    tokens = np.argsort(-row)
+    rows = _held(subject, subject.inputs(row[None, tokens]))
+    targets = [Target(rows, order) for order in Filters.declared(subject.settings).orders()]
+    return tokens[: max(t.most.item() for t in targets)], min(t.least.item() for t in targets)

@@ -90,12 +90,16 @@ class KernelSubject(Subject):
         return self._sampler.prepare(LaunchShape(*inputs[0].shape)).bare_launch()
 
     def bind(self, probs: Floats) -> Draw:
+        self._build(probs.shape)
+        return super().bind(probs)
+
+    def bind_inputs(self, given: list[torch.Tensor]) -> Draw:
         """Asks for all rounds at once, since each request crosses to another process."""
-        arrays = self._arrays(probs)
+        arrays, width = self._by_role(given), given[0].shape[-1]
 
         def draw(rounds: int) -> torch.Tensor:
             actions = self._as_tensor(self._sampler.draw(arrays, rounds).actions)
-            return whole_actions(actions, probs.shape[-1]).int()
+            return whole_actions(actions, width).int()
 
         return draw
 
