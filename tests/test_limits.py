@@ -17,8 +17,7 @@ from workbench.lessons.parser import MAX_LESSON_BYTES, MAX_LESSONS
 from workbench.reporting import html, results
 from workbench.runs import entry, follower, sources
 from workbench.samplers.catalogue import MAX_SOURCE_BYTES
-from workbench.samplers.settings import MAX_ACTIONS
-from workbench.samplers.settings import RandomnessSettings
+from workbench.samplers.settings import MAX_ACTIONS, RandomnessSettings
 from workbench.views import guest_queue, links, private_api
 from workbench.views.common import file_browser, file_choice, log_curves, run_choice
 from workbench.views.debug import files, layers

@@ -147,11 +147,12 @@ def test_neither_a_link_nor_another_browser_tab_costs_the_typed_text():
         ({"sampler": "tanh"}, "low high"),
         ({"sampler": "ou"}, "theta dt"),
         ({"own": str(Path(__file__).parents[2] / "Makefile")}, ""),
-        ({"own": "a.py:f"}, "kind dtype logits mask numpy timeout"),
+        ({"own": "a.py:f"}, "kind dtype logits mask temperature top_k top_p min_p numpy timeout"),
         ({"own": "a.py:f", "kind": "ou"}, "kind dtype low high theta dt numpy timeout"),
         (
             {"own": "a.cu:f"},
-            "kind dtype logits args init init_args include define block grid shared timeout",
+            "kind dtype logits temperature top_k top_p min_p "
+            "args init init_args include define block grid shared timeout",
         ),
     ],
 )

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from workbench.auditing.probes import Probes
-from workbench.auditing.subjects.base import Subject
-from workbench.auditing.tokens.probes import TokenProbes
 from workbench.auditing.settings import AuditSettings
+from workbench.auditing.subjects.base import Subject
 from workbench.auditing.subjects.opening import choose_device_for, open_subject
 from workbench.auditing.subjects.recording import audit_recording
+from workbench.auditing.tokens.probes import TokenProbes
 from workbench.core.files import user_path
 from workbench.core.job import Job
 from workbench.core.snapshots import AuditSnapshot, Focus

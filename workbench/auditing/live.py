@@ -10,15 +10,17 @@ import scipy
 import torch
 
 from workbench.auditing.counting import ActionCounts, StreamSums
-from workbench.auditing.rows import normal_row
+from workbench.auditing.rows import EvenRow, normal_row, tile, uniform_row
 from workbench.auditing.snapshots import Bars, PooledMap, RandomnessSnapshot, SamplerSnapshot
 from workbench.auditing.statistics.count_bounds import frequency_band
 from workbench.auditing.statistics.frequencies import Frequencies
 from workbench.auditing.statistics.sequential import ALPHA, CONCLUSIVE_BIAS, Floats
 from workbench.auditing.statistics.streams import find_repeats
-from workbench.auditing.subjects.base import MisbehavedError, Subject
+from workbench.auditing.subjects.base import Draw, MisbehavedError, Shape, Subject
 from workbench.auditing.subjects.continuous import ContinuousSubject
 from workbench.auditing.subjects.opening import choose_device_for, open_subject
+from workbench.auditing.tokens.filters import Filters
+from workbench.auditing.tokens.rows import even_row, least_width
 from workbench.core.checks import Check
 from workbench.core.errors import InputError, SettingError
 from workbench.core.findings import Finding, Report
@@ -29,7 +31,12 @@ from workbench.cuda.devices import Choice
 from workbench.cuda.memory import require_memory
 from workbench.formats.probability_table import read_probability_table
 from workbench.samplers.checks import BIAS, FREQUENCY_CHECKS, NOT_EMULATED, STREAM_CHECKS
-from workbench.samplers.settings import MAX_ACTIONS, DrawSettings, RandomnessSettings, SamplerSettings
+from workbench.samplers.settings import (
+    MAX_ACTIONS,
+    DrawSettings,
+    RandomnessSettings,
+    SamplerSettings,
+)
 
 SLICE_SECONDS = 0.03
 MAX_SLICE_DRAWS = 2**21
@@ -58,13 +65,12 @@ class DrawingJob(Job):
     period = 0.2
 
     def __init__(
-        self, settings: DrawSettings, choice: Choice, subject: Subject, probs: Floats
+        self, settings: DrawSettings, choice: Choice, subject: Subject, shape: Shape, draw: Draw
     ) -> None:
         self.settings = settings
         self.backend, self.why_not_gpu = choice
-        self.shape = (probs.shape[0], probs.shape[1], probs.shape[2])
-        self.draws = 0
-        self.subject, self._draw = subject, subject.bind(probs)
+        self.shape, self.draws = shape, 0
+        self.subject, self._draw = subject, draw
         self._affordable_rounds = 1
         self._findings: list[Finding] = []
 
@@ -160,7 +166,9 @@ class SamplerJob(DrawingJob):
         subject, self._edges = open_subject(settings, choice), None
         if isinstance(subject, ContinuousSubject):
             self._edges = subject.use_everywhere(settings.mean, settings.log_std, _NOISE_EDGES)
-        super().__init__(settings, choice, subject, self._expected_probs)
+        envs, agents, width = self._expected_probs.shape
+        draw = subject.bind(self._expected_probs)
+        super().__init__(settings, choice, subject, (envs, agents, width), draw)
         self._counts = ActionCounts(self.backend, *self.shape)
         self._frequencies = Frequencies(*self._counts.read(), self._expected_probs, 0)
         self._errors = History(2)
@@ -244,6 +252,19 @@ def _fit_table(table: Floats, settings: SamplerSettings, backend: Backend) -> Fl
     return np.ascontiguousarray(table[:, np.arange(agents) % table.shape[1]])
 
 
+def _even_tokens(subject: Subject, envs: int, agents: int, most: int) -> EvenRow:
+    """Returns a row of which the filters keep as many equal tokens as they can, up to `most`."""
+    filters = Filters.declared(subject.settings)
+    width = max(least_width(filters), most)
+    size, what = envs * agents * width, f"{envs:,} × {agents:,} × {width:,} tokens"
+    require_memory(subject.backend, size * _BYTES_PER_PROBABILITY, what, "envs")
+    subject.prepare((envs, agents, width))
+    if row := even_row(filters.orders(), subject, width, most):
+        return row
+    subject.close()
+    raise InputError("With these filters no row is sure to keep two tokens, so there is no stream.")
+
+
 class RandomnessJob(DrawingJob):
     """Draws uniformly, and compares each thread's stream with every other and with its past."""
 
@@ -257,12 +278,11 @@ class RandomnessJob(DrawingJob):
             raise SettingError(
                 larger, f"{threads:,} threads; this view's limit is {MAX_THREADS:,}."
             )
-        super().__init__(
-            settings,
-            choice,
-            open_subject(settings, choice),
-            np.full((envs, agents, width), 1 / width),
-        )
+        subject, row = open_subject(settings, choice), EvenRow(uniform_row(width), width)
+        if settings.samples_tokens:
+            row = _even_tokens(subject, envs, agents, width)
+        draw = row.as_symbols(subject.bind(tile(row.probs, envs, agents)))
+        super().__init__(settings, choice, subject, (envs, agents, row.width), draw)
         self._sums = StreamSums(self.backend, *self.shape)
         self._streams = self._sums.read(_SUMS_ALPHA)
         self._raster = np.zeros((0, min(threads, RASTER_THREADS)), dtype=np.uint8)

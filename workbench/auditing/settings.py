@@ -10,7 +10,13 @@ import param
 from workbench.core.errors import SettingError
 from workbench.core.findings import Report
 from workbench.core.settings import Settings
-from workbench.samplers.settings import KERNEL_OPTIONS, MAX_ACTIONS, MAX_VOCABULARY, DrawSettings, subject_setting
+from workbench.samplers.settings import (
+    KERNEL_OPTIONS,
+    MAX_ACTIONS,
+    MAX_VOCABULARY,
+    DrawSettings,
+    subject_setting,
+)
 
 
 class AuditSettings(DrawSettings):
@@ -59,7 +65,9 @@ class AuditSettings(DrawSettings):
             problem = f"must be ENVS,AGENTS,K, with K from {least} to {MAX_VOCABULARY:,}"
             raise SettingError("shape", f"{problem}; not {self.shape!r}.")
         if sizes[2] > MAX_ACTIONS and not self.takes_token_options:
-            problem = f"K above {MAX_ACTIONS:,} is for your own sampler of tokens; not {self.shape!r}."
+            problem = (
+                f"K above {MAX_ACTIONS:,} is for your own sampler of tokens; not {self.shape!r}."
+            )
             raise SettingError("shape", problem)
         return sizes[0], sizes[1], sizes[2]
 

@@ -47,6 +47,31 @@ class SamplerSnapshot(Snapshot):
 
 
 @dataclass(frozen=True)
+class RankBins:
+    """All threads' draws of tokens, in bins of ranks. Each share is that of a whole bin."""
+
+    edges: Array
+    counts: Array
+    seen: Array
+    expected_probs: Array
+    uncut: Array
+    """The shares after the temperature, and before any truncation."""
+    low: Array
+    high: Array
+
+
+@dataclass(frozen=True)
+class TokenSnapshot(Snapshot):
+    """What the Sampler view draws for a sampler of tokens."""
+
+    shape: tuple[int, int, int]
+    draws: int
+    bins: RankBins
+    kept: tuple[int, int]
+    """The fewest and the most tokens that it may keep, which ties and rounding set apart."""
+
+
+@dataclass(frozen=True)
 class RandomnessSnapshot(Snapshot):
     """What the Randomness view draws: recent draws, and each statistic beside its bound."""
 

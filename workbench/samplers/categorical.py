@@ -15,9 +15,9 @@ from workbench.cuda.devices import choose_device
 from workbench.cuda.eager import eager, mark_overwritten
 from workbench.cuda.launch import Control, Launch, LaunchCache
 from workbench.cuda.memory import require_memory
-from workbench.samplers.settings import MAX_ACTIONS
 from workbench.cuda.signature import C_TYPES, KERNEL_FOLDER, Array, Draws, Kernel, Rows, Scalar
 from workbench.formats.masks import SMALLEST_PENALTY, require_flags
+from workbench.samplers.settings import MAX_ACTIONS
 
 PURPOSE = 0
 

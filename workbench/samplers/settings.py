@@ -269,9 +269,13 @@ class DrawSettings(Settings):
         if self.numpy and (self.dtype == "bfloat16" or self.device == "cuda"):
             raise SettingError("numpy", "NumPy has neither bfloat16 nor GPU arrays.")
         if self.top_p == 0:
-            raise SettingError("top_p", "0 would keep no token. 1 keeps all; for greedy, use top-k 1.")
+            raise SettingError(
+                "top_p", "0 would keep no token. 1 keeps all; for greedy, use top-k 1."
+            )
         if 0 < (self.temperature or 1) < _LEAST_TEMPERATURE:
-            raise SettingError("temperature", f"must be 0, for greedy, or at least {_LEAST_TEMPERATURE:g}.")
+            raise SettingError(
+                "temperature", f"must be 0, for greedy, or at least {_LEAST_TEMPERATURE:g}."
+            )
         if self.names_server_files:
             self.refuse_unused_token_options()
 
@@ -326,7 +330,7 @@ def subject_setting(subject: str) -> dict[str, str]:
 class SamplerSettings(DrawSettings):
     """Settings of the Sampler view: a sampler, and the probabilities that it is to follow."""
 
-    job = "workbench.auditing.live:SamplerJob"
+    job = "workbench.auditing.tokens.live:sampler_job"
     plain_text = ("table",)
 
     table = param.String(

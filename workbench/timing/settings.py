@@ -13,7 +13,7 @@ from workbench.auditing.settings import AuditSettings
 from workbench.core.errors import SettingError
 from workbench.core.settings import usable_cores
 from workbench.samplers import catalogue
-from workbench.samplers.settings import DrawSettings
+from workbench.samplers.settings import MAX_ACTIONS, DrawSettings
 
 # The sweeps, each named after its horizontal axis.
 BY_THREADS = "threads (rows)"
@@ -140,7 +140,8 @@ class TimingSettings(DrawSettings):
 
     def validate(self) -> None:
         super().validate()
-        _ = self.quick_audit
+        if (self.quick_audit.fixed_shape or (0, 0, 0))[2] > MAX_ACTIONS:
+            raise SettingError("shape", f"our sampler, a rival, takes K up to {MAX_ACTIONS:,}.")
         is_asked = self.samplers or self.cartpole or self.audit or self.ppo_seeds
         if not (is_asked or self.has_a_subject):
             raise SettingError("samplers", "nothing is left to time.")

@@ -11,7 +11,7 @@ from bokeh.events import Tap
 from bokeh.models import ColumnDataSource, Line, LinearColorMapper, Quad, Rect, Scatter
 from bokeh.palettes import interp_palette
 
-from workbench.auditing.snapshots import Bars, PooledMap, SamplerSnapshot
+from workbench.auditing.snapshots import Bars, PooledMap, SamplerSnapshot, TokenSnapshot
 from workbench.core.errors import InputError
 from workbench.core.settings import Settings
 from workbench.core.snapshots import Array
@@ -38,8 +38,19 @@ from workbench.views.common.plots import (
     whole_ticks,
 )
 from workbench.views.common.text import Text
+from workbench.views.rank_plots import RankPlots
 
 _OWN_TABLE = "Your own"
+_TARGETS = {"continuous": ("mean", "log_std"), "tokens": ("vocabulary",)}
+"""The settings that take the table's place, for these kinds of sampler."""
+_BAND = (
+    "The band holds for all threads and all moments at once: a correct sampler "
+    "ever leaves it in at most one run of a thousand."
+)
+_POOLED = (
+    "All threads get the same row, and their draws are counted together. So threads that share a "
+    "stream can leave the band too."
+)
 
 
 class SamplerView(DrawingView):
@@ -96,39 +107,45 @@ class SamplerView(DrawingView):
         )
         self._deviations: PooledMap | None = None
         self._target, self._top = pn.Column(sizing_mode="stretch_width"), plot_row()
-        self._plots: FrequencyPlots | DensityPlots | None = None
-        self._show_kind(continuous=False)
-        self._offer_target(continuous=False)
+        self._by_thread = plot_row(self._map.plot, self._errors.plot)
+        self._focus_row, self._hint = (
+            pn.Row(*self._focus, sizing_mode="stretch_width"),
+            Text("hint"),
+        )
+        self._plots: Any = None
+        self._show(FrequencyPlots)
+        self._offer_target("actions")
 
     def controls(self) -> list[Any]:
         return [
             *self.sampler_controls(),
             self._target,
             self.pair("envs", "agents"),
-            pn.Row(*self._focus, sizing_mode="stretch_width"),
-            Text(
-                "hint",
-                "The band holds for all threads and all moments at once: a correct sampler "
-                "ever leaves it in at most one run of a thousand.",
-            ),
+            self._focus_row,
+            self._hint,
         ]
 
     def figures(self) -> list[Any]:
-        return [self._top, plot_row(self._map.plot, self._errors.plot)]
+        return [self._top, self._by_thread]
 
     def refresh(self) -> None:
         """Also offers the target's controls for the sampler's kind, even if it was refused."""
         self._name_the_preset()
         super().refresh()
-        if self.chooser.is_continuous != self._offers_mean:
-            self._offer_target(self.chooser.is_continuous)
+        kind = "tokens" if self.chooser.samples_tokens else "actions"
+        if (kind := "continuous" if self.chooser.is_continuous else kind) != self._offered:
+            self._offer_target(kind)
 
-    def draw(self, snapshot: SamplerSnapshot) -> None:
-        self._show_kind(continuous=snapshot.edges is not None)
-        if isinstance(self._plots, FrequencyPlots):
-            self._plots.display(snapshot.bars, "environment {}, agent {}".format(*snapshot.focus))
-        elif self._plots and snapshot.edges:
-            self._plots.display(snapshot.bars, *snapshot.edges)
+    def draw(self, snapshot: SamplerSnapshot | TokenSnapshot) -> None:
+        self._by_thread.visible = isinstance(snapshot, SamplerSnapshot)
+        if isinstance(snapshot, TokenSnapshot):
+            self._show(RankPlots).display(snapshot)
+            return
+        if snapshot.edges:
+            self._show(DensityPlots).display(snapshot.bars, *snapshot.edges)
+        else:
+            whose = "environment {}, agent {}".format(*snapshot.focus)
+            self._show(FrequencyPlots).display(snapshot.bars, whose)
         self._errors.display(snapshot)
         self._deviations = pooled = snapshot.deviations
         self._map.display_pooled(pooled)
@@ -139,18 +156,20 @@ class SamplerView(DrawingView):
             if widget.end != size - 1:
                 widget.param.update(value=min(widget.value or 0, size - 1), end=size - 1)
 
-    def _show_kind(self, continuous: bool) -> None:
-        kind = DensityPlots if continuous else FrequencyPlots
+    def _show(self, kind: type[Any]) -> Any:
+        """Puts plots of that kind on top, unless they are there, and returns them."""
         if not isinstance(self._plots, kind):
-            self._plots = plots = kind()
-            self._top.objects = plot_panes(*plots.plots)
+            self._plots = kind()
+            self._top.objects = plot_panes(*self._plots.plots)
+        return self._plots
 
-    def _offer_target(self, continuous: bool) -> None:
-        self._offers_mean = continuous
+    def _offer_target(self, kind: str) -> None:
+        self._offered, names = kind, _TARGETS.get(kind, ())
         table = [self._preset, self.form.widgets["table"]]
-        self._target.objects = [self.pair("mean", "log_std")] if continuous else table
-        if not continuous:
-            self.form.forget_errors("mean", "log_std")
+        self._target.objects = [self.pair(*names)] if names else table
+        self._focus_row.visible = kind != "tokens"
+        self._hint.show(_POOLED if kind == "tokens" else _BAND)
+        self.form.forget_errors(*(n for own in _TARGETS.values() if own != names for n in own))
 
     def _use_preset(self, event: Any) -> None:
         if event.new in TARGET_PRESETS and not self._is_naming:

@@ -57,7 +57,9 @@ FAULTS = {
     "top-k": Fault("topk(K)", "topk(10)", _K),
     "top-p-ignored": Fault("keep_p(keep_k(tempered))", "keep_k(tempered)"),
     "top-p-short": Fault("- probs >= P", ">= P\n    cut[..., 0] = False"),
-    "top-p-long": Fault(">= P", ">= P\n    cut = cut.roll(1, -1) & (torch.arange(x.shape[-1]) > 0)"),
+    "top-p-long": Fault(
+        ">= P", ">= P\n    cut = cut.roll(1, -1) & (torch.arange(x.shape[-1]) > 0)"
+    ),
     "min-p-ignored": Fault("keep_min(keep_p", "(keep_p"),
     "min-p-absolute": Fault("MIN * probs.amax(-1, keepdim=True)", "MIN", {"min_p": 0.05}),
     "unsorted": Fault("cut.scatter(-1, order, cut)", "cut", _P),

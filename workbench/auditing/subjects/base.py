@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from workbench.auditing.evidence import Evidence
 from workbench.auditing.statistics.frequencies import check_log_probs
@@ -80,6 +79,9 @@ class Subject(ABC):
     def definition(self) -> Where:
         """Where the user wrote the sampler, if that is known."""
         return Where()
+
+    def prepare(self, shape: tuple[int, ...]) -> None:  # noqa: B027
+        """Gets ready for this shape, without a call. Only then are `settings` and `dtype` sure."""
 
     def fit(self, shape: Shape, exact: bool) -> Shape:
         """Returns the nearest shape that the sampler takes. With `exact`, no other will do."""

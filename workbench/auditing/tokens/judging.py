@@ -144,7 +144,9 @@ def _fitted_temperature(tally: Tally) -> float | None:
 
     def misfit(log_temperature: float) -> float:
         scaled = np.where(counts > 0, logits / math.exp(log_temperature), -np.inf)
-        return -float((counts * np.where(counts > 0, scipy.special.log_softmax(scaled, 1), 0)).sum())
+        return -float(
+            (counts * np.where(counts > 0, scipy.special.log_softmax(scaled, 1), 0)).sum()
+        )
 
     if not several.any():
         return None

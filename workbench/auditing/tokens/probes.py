@@ -142,7 +142,9 @@ class TokenProbes(Probes):
         subject, size = self._subject, math.prod(shape)
         one_hot = tile(one_hot_rows(shape[0] * shape[1], shape[2]), *shape[:2])
         given = subject.inputs(one_hot)
-        spare = [x.new_zeros(max(size, math.prod(known)))[:size].view(shape).copy_(x) for x in given]
+        spare = [
+            x.new_zeros(max(size, math.prod(known)))[:size].view(shape).copy_(x) for x in given
+        ]
         try:
             draw = subject.bind_inputs(spare)
             draw(1)  # It may compile.
@@ -159,7 +161,7 @@ class TokenProbes(Probes):
         taken: dict[Shape, float] = {}
         for width in [self._width, *widths]:
             if (seconds := _foreseen(taken, width)) > longest:
-                why = f"A call with {width:,} tokens would take about {seconds:.2g} s, so none was made."
+                why = f"It was not given {width:,} tokens: a call would take about {seconds:.2g} s."
                 self.evidence.add([], LIMIT.note(why, "Raise --seconds, or name it in --shape."))
                 break
             try:
@@ -184,7 +186,7 @@ class TokenProbes(Probes):
 
     def _cut_offs(self) -> Steps:
         self.stage, subject = "rows that show each cut-off", self._subject
-        shape = self._shape(64, 64, rows.least_width(self._filters), share=0.12, rounds=8)
+        shape = self._shape(64, 64, rows.telling_width(self._filters), share=0.12, rounds=8)
         is_dear = shape[2] > _TAIL_WIDTH
         telling = rows.Candidates(self._filters, subject, shape[2]).telling(4 if is_dear else 8)
         tally = yield from self._check(telling, shape, 0.3 if is_dear else 0.12)
@@ -226,11 +228,15 @@ class TokenProbes(Probes):
         if self._declared:
             shares = {self._declared: 0.3 if self._declared != self._fixed else 0.12}
         elif taken := (yield from self._climb()):
-            middle = [shape for shape in taken if shape[2] <= _TAIL_WIDTH][-1:] or [next(iter(taken))]
-            shares = {[*taken][-1]: 0.12}
+            middle = [shape for shape in taken if shape[2] <= _TAIL_WIDTH][-1:] or [
+                next(iter(taken))
+            ]
+            shares = {[*taken][-1]: 0.2}
             if middle[0] not in shares:
                 is_quick = not self.effort.is_timed or taken[middle[0]] < _QUICK_CALL
-                shares = {self._shape(4, 16, middle[0][2]) if is_quick else middle[0]: 0.06} | shares
+                shares = {
+                    self._shape(4, 16, middle[0][2]) if is_quick else middle[0]: 0.06
+                } | shares
         else:
             shares = {}
         self.evidence.skip("the filters, or the vocabulary, leave no rare tokens.", TAIL)
@@ -280,8 +286,10 @@ class TokenProbes(Probes):
         orders, widest = self._judge.orders, self._widest or finest
         said = [f"Its draws fit {' or '.join(f'({o})' if orders[1:] else str(o) for o in orders)}."]
         draws, bias = int(widest.trials.sum()), widest.pooled(orders[0]).smallest_bias()
-        said.append(f"The largest vocabulary, {widest.width:,}, got {draws:,} draws")
-        said[-1] += f", which show a cut token at once, and a bias of {bias:.2g}."
+        shown = f"a bias of {bias:.2g}" if bias < 0.5 else "only a gross fault"
+        said.append(
+            f"The largest vocabulary, {widest.width:,}, got {draws:,} draws: enough for {shown}."
+        )
         if self._fixed and self._fixed != self._declared:
             said.append(f"The other draws had {self._fixed[2]:,} tokens, which it also takes.")
         seen = finest.compare(orders[0])

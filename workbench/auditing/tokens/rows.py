@@ -4,7 +4,9 @@ A draw from a large vocabulary is dear, and which row shows a mistake depends on
 together. So many rows are made up, and those are kept in which the usual mistakes show most.
 """
 
+import itertools
 import math
+from dataclasses import replace
 
 import numpy as np
 import scipy
@@ -16,8 +18,9 @@ from workbench.auditing.subjects.base import Subject
 from workbench.auditing.tokens.filters import Filters, Ranked, Ranks, Target
 from workbench.auditing.tokens.mistakes import usual_mistakes
 
-_CANDIDATE_TOKENS = 2**15
+_CANDIDATE_TOKENS = 2**16
 _PLAIN = 0.1  # a separation that some hundred draws show; more is no better
+_NAMING = 0.01  # the worth of telling two mistakes apart, beside that of finding one
 _FAR = 40  # so far below the rest that a whole vocabulary of such tokens weighs nothing
 _DECOY = 0.7
 
@@ -25,6 +28,11 @@ _DECOY = 0.7
 def least_width(filters: Filters) -> int:
     """Returns a vocabulary in which each filter has something to cut. Kernels like powers of 2."""
     return 1 << math.ceil(math.log2(max(16, filters.top_k + 4, min(4 / filters.top_p, 256))))
+
+
+def telling_width(filters: Filters) -> int:
+    """Returns one in which top-k also cuts enough for a later filter to show it."""
+    return least_width(replace(filters, top_k=filters.top_k + min(filters.top_k, 512)))
 
 
 def lifelike_row(width: int) -> Floats:
@@ -49,7 +57,7 @@ class Candidates:
 
     def __init__(self, filters: Filters, subject: Subject, width: int) -> None:
         self._filters, self._width = filters, width
-        self._logits = _made_up(filters, min(width, least_width(filters)))
+        self._logits = _made_up(filters, min(width, telling_width(filters)))
         self._rows = as_given(subject, self._logits)[1]
         self._targets = [Target(self._rows, order) for order in filters.orders()]
 
@@ -58,14 +66,17 @@ class Candidates:
         orders = self._filters.orders()
         wrong = [mistake.filters for order in orders for mistake in usual_mistakes(order)]
         sound = list(map(_root_shares, self._targets))
-        others = (_root_shares(Target(self._rows, other)) for other in [*orders, *wrong])
-        gaps = np.array([_separation(one, other) for other in others for one in sound])
-        gaps = np.sqrt(np.minimum(gaps, _PLAIN))
+        others = [_root_shares(Target(self._rows, other)) for other in wrong]
+        pairs = [*itertools.product(sound, [*sound, *others])]
+        finding = len(pairs)
+        pairs += itertools.combinations(others[: len([*usual_mistakes(orders[0])])], 2)
+        gaps = np.sqrt(np.minimum([_separation(*pair) for pair in pairs], _PLAIN))
         gaps /= np.maximum(gaps.max(1, keepdims=True), 1e-9)
+        gaps[finding:] *= _NAMING
         chosen, covered = list[int](), np.zeros((len(gaps), 1))
         for _ in range(count):
             # What no row shows yet counts for most. After that, a second look is worth a little.
-            worth = np.sqrt(np.maximum(gaps, covered)).sum(0) + 1e-3 * gaps.sum(0)
+            worth = np.sqrt(np.maximum(gaps, covered)).sum(0) + 1e-4 * gaps.sum(0)
             worth[chosen] = -1
             chosen.append(int(worth.argmax()))
             covered = np.maximum(covered, gaps[:, chosen[-1:]])
@@ -101,7 +112,8 @@ def _made_up(filters: Filters, width: int) -> Floats:
 
     ranks = np.arange(width)
     falls = spread(0.05 / width, 1.5) * random.uniform(0.5, 1.5, (count, width))
-    falls += (ranks == spread(1, width).astype(int)) * spread(0.1, 4) * some(0.5)
+    for _ in range(3):
+        falls += (ranks == spread(1, width).astype(int)) * spread(0.1, 3) * some(0.4)
     if filters.top_k:
         falls += (np.abs(ranks - filters.top_k) <= 1) * spread(0.05, 0.6) * some(0.7)
     if filters.min_p:

@@ -113,7 +113,9 @@ class Tally:
         low, high = target.shares(*self.spans)
         nearest = np.clip(counts / np.maximum(trials, 1), low, high)
         surprise = count_surprise(counts, trials, nearest, self.rows.sum_error)
-        deviations = np.where(target.emptied, 0, surprise / count_limit(trials, self.alpha_per_count))
+        deviations = np.where(
+            target.emptied, 0, surprise / count_limit(trials, self.alpha_per_count)
+        )
         cut = np.where(target.emptied, 0, trials - np.take_along_axis(before, target.most, 1))
         return Comparison(target, counts, low, high, deviations, cut[:, 0])
 

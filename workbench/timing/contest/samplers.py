@@ -11,7 +11,7 @@ import torch
 from torch.distributions import Normal
 
 from workbench.auditing.evidence import POWER
-from workbench.auditing.probes import Probes
+from workbench.auditing.job import probes_for
 from workbench.auditing.subjects.base import whole_actions
 from workbench.auditing.subjects.hosted.host import Host
 from workbench.auditing.subjects.opening import open_subject
@@ -20,6 +20,7 @@ from workbench.cuda.devices import Choice
 from workbench.samplers.catalogue import GALLERY
 from workbench.samplers.checks import BAD_INPUT, OUT_OF_RANGE
 from workbench.samplers.gallery import built_in
+from workbench.samplers.settings import MAX_ACTIONS
 from workbench.timing.cases import READING, Contender, categorical_samplers, random_table
 from workbench.timing.contest.entrant import Entrant, UntimedError
 from workbench.timing.contest.standing import SWEPT_ROWS, SWEPT_WIDTH, Size, Standing
@@ -32,6 +33,7 @@ from workbench.timing.settings import (
 )
 
 _WIDTHS = (2, 18, 64, 256)
+_VOCABULARIES = [(4, 8, 4096), (4, 8, MAX_ACTIONS)]
 _SQUASHES = {"tanh": torch.tanh, "softsign": torch.nn.functional.softsign}
 _EMULATED = "without a GPU it is only emulated, and that says nothing of its speed"
 
@@ -52,7 +54,7 @@ class SamplerEntrant(Entrant):
         self.sizes = _sizes(settings)
 
     def qualify(self, standing: Standing) -> Iterator[None]:
-        probes = Probes(self._subject, self._settings.quick_audit, isolated=True)
+        probes = probes_for(self._subject, self._settings.quick_audit, isolated=True)
         steps, evidence = probes.run(), probes.evidence
         # Its last probe gives invalid rows, which could spoil the sampler or this process.
         while not probes.if_killed:
@@ -78,6 +80,8 @@ class SamplerEntrant(Entrant):
         subject, (envs, agents, width) = self._subject, size
         if subject.is_emulated:
             raise UntimedError(_EMULATED)
+        if (self._settings.top_k or 0) > width and not self._settings.shape:
+            raise UntimedError("its top-k is more than the row has")
         if subject.fit((envs, agents, width), exact=False) != size and not self._settings.shape:
             raise UntimedError("it does not take this shape")
         is_categorical = self._settings.sampler_kind == "categorical"
@@ -113,6 +117,9 @@ class SamplerEntrant(Entrant):
             "It also returns log-probabilities, which torch's samplers here do not.": (
                 self._subject.gives_log_probs
             ),
+            "It also applies its temperature and filters, which the others here do not.": (
+                settings.samples_tokens
+            ),
             f"It is given {settings.dtype}, and the others float32.": settings.dtype != "float32",
             "Its time includes our launch of it.": (
                 settings.is_plain_cuda and self._backend.kind == "cuda"
@@ -135,6 +142,9 @@ def sampler_rivals(size: Size, settings: TimingSettings, backend: Backend) -> li
 def _sizes(settings: TimingSettings) -> list[Size]:
     if shape := settings.quick_audit.fixed_shape:
         return [shape]
+    if settings.samples_tokens:
+        sizes = [(SWEPT_ROWS // 100, 100, width) for width in _WIDTHS[2:]] + _VOCABULARIES
+        return [size for size in sizes if np.prod(size) <= settings.max_elements] or [(1, 1, 16)]
     rows = itertools.takewhile(
         lambda count: count * SWEPT_WIDTH <= settings.max_elements,
         (10**n for n in itertools.count(3)),

@@ -12,7 +12,7 @@ from workbench.core.findings import Finding
 from workbench.engine.messages import Problem
 from workbench.samplers.catalogue import CUDA, GALLERY, LANGUAGES, OURS, SAMPLERS
 from workbench.samplers.checks import GUESS
-from workbench.samplers.settings import OPTIONS, DrawSettings
+from workbench.samplers.settings import OPTIONS, TOKEN_OPTIONS, DrawSettings
 from workbench.views.chooser.choice import BROKEN, BUILT_IN, EDITOR, FILE, MODES, choice_of_page
 from workbench.views.chooser.editor import KernelEditor
 from workbench.views.chooser.own_file import OwnFile, split_subject
@@ -26,6 +26,8 @@ _DEFAULTS = {name: DrawSettings.fields()[name].default for name in OPTIONS}
 _PAIRS = (
     ("kind", "dtype"),
     ("logits", "mask"),
+    ("temperature", "top_k"),
+    ("top_p", "min_p"),
     ("low", "high"),
     ("theta", "dt"),
     ("block", "grid"),
@@ -118,6 +120,12 @@ class Chooser:
     def is_continuous(self) -> bool:
         """Whether the chosen sampler is, even while it is not ready to run."""
         return bool(self._kind() != "categorical")
+
+    @property
+    def samples_tokens(self) -> bool:
+        """Whether a temperature or a filter is filled in, even while it is not ready to run."""
+        given = self._choice.options[self.mode]
+        return any(str(given.get(n) or "").strip() for n in TOKEN_OPTIONS if n in self._options)
 
     def take_typed_text(self) -> None:
         """Makes the editor's text the one to compile, so that what runs is what is on screen."""

@@ -21,7 +21,8 @@ class HostShapes(ShapeFinder):
     def fit(self, shape: Shape, may_keep_states: bool) -> Shape:
         if may_keep_states and not self._found:
             # Host code often makes its generators' states in the first call, for that many threads.
-            self._failure(_MOST_THREADS)
+            top_k = min(self._subject.settings.top_k or 0, shape[2])  # A shorter row may not do.
+            self._failure(_MOST_THREADS._replace(k=max(_MOST_THREADS.k, top_k)))
         return self.nearest(LaunchShape(*shape))
 
     def _call(self, shape: LaunchShape) -> None:

@@ -71,7 +71,7 @@ class KernelSubject(Subject):
         return self.backend.kind == "cpu"
 
     def bind_call(self, inputs: list[torch.Tensor], shape: tuple[int, ...]) -> Call:
-        self._build(inputs[0].shape)
+        self.prepare(inputs[0].shape)
         arrays = self._by_role(inputs)
 
         def call() -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -90,7 +90,7 @@ class KernelSubject(Subject):
         return self._sampler.prepare(LaunchShape(*inputs[0].shape)).bare_launch()
 
     def bind(self, probs: Floats) -> Draw:
-        self._build(probs.shape)
+        self.prepare(probs.shape)
         return super().bind(probs)
 
     def bind_inputs(self, given: list[torch.Tensor]) -> Draw:
@@ -178,7 +178,7 @@ class KernelSubject(Subject):
             why = f"more than {MAX_BLOCK:,} agents do not fit in a block"
             evidence.skip(f"{why}; --block flattens the launch.", WIDE_LAUNCH)
 
-    def _build(self, shape: tuple[int, ...]) -> None:
+    def prepare(self, shape: tuple[int, ...]) -> None:
         """Builds the kernel for this shape. Only then is it known which inputs it takes."""
         session = self._sampler.prepare(LaunchShape(*shape))
         if not self._input_roles:
@@ -195,7 +195,7 @@ class KernelSubject(Subject):
             self._types = {a.role: a.type for a in session.plan.calls[_SAMPLER].arguments}
 
     def _arrays(self, probs: Floats) -> dict[str, Array]:
-        self._build(probs.shape)
+        self.prepare(probs.shape)
         return self._by_role(self.inputs(probs))
 
     def _by_role(self, inputs: list[torch.Tensor]) -> dict[str, Array]:
