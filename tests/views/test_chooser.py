@@ -148,7 +148,7 @@ def test_neither_a_link_nor_another_browser_tab_costs_the_typed_text():
         ({"sampler": "ou"}, "theta dt"),
         ({"own": str(Path(__file__).parents[2] / "Makefile")}, ""),
         ({"own": "a.py:f"}, "kind dtype logits mask numpy timeout"),
-        ({"own": "a.py:f", "kind": "ou"}, "kind dtype low high theta dt numpy timeout"),
+        ({"own": "a.py:f", "kind": "ou"}, "kind dtype std low high theta dt numpy timeout"),
         (
             {"own": "a.cu:f"},
             "kind dtype logits args init init_args include define block grid shared timeout",

@@ -124,6 +124,8 @@ class Probes:
             self.evidence.add([], error.finding)
             self.evidence.stop_before(*FREQUENCY_CHECKS, *STREAM_CHECKS, TAIL)
             stopped = True
+        if isinstance(subject, ContinuousSubject):
+            subject.blame_the_second_argument(self.evidence)
         subject.list_coverage(self.evidence, stopped)
         subject.close()
 
@@ -277,7 +279,8 @@ class Probes:
         finding = self._subject.check_log_probs(*shape)
         self.effort.start_again()
         if self._subject.gives_log_probs:
-            self.evidence.add([LOG_PROB], finding)
+            where = replace(self._subject.definition, index=finding and finding.where.index)
+            self.evidence.add([LOG_PROB], finding and replace(finding, where=where))
         else:
             self.evidence.skip("none returned.", LOG_PROB)
 

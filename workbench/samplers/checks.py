@@ -89,14 +89,15 @@ LOG_PROB = Check(
     explanation="""
         PPO's ratio and SAC's entropy are computed from it. It must be within 0.001 of the exact
         value: 0.011 for a continuous sampler, 0.005 in a file of draws, and more for 16-bit types.
-        The finding names a usual mistake if the values fit one.
+        If the values fit just one usual mistake, the finding names it, also in `evidence.cause`.
 
         A squashed log-probability may include the constant for the scaling to `--low` and
         `--high`, or leave it out. An action that is clipped to a bound has the probability of the
-        whole tail beyond it.
+        whole tail beyond it. A squashed Gaussian is also tried with means of ±12 to ±28, where
+        tanh rounds to 1: the value must be finite, and no lower than its noise can explain.
     """,
     bad="log_probs = normal.log_prob(u).sum(-1)  # for the action tanh(u)",
-    good="log_probs = (normal.log_prob(u) - torch.log(1 - u.tanh() ** 2)).sum(-1)",
+    good="log_probs = (normal.log_prob(u) - 2 * (math.log(2) - u - softplus(-2 * u))).sum(-1)",
     unchecked="The sampler returns no log-probabilities, or the file has none.",
 )
 
@@ -172,16 +173,18 @@ CHOSEN_UNIFORMS = Check(
     commands=("audit",),
     summary="The ends of the uniform's range were not tried.",
     explanation="""
-        Some faults need one exact uniform, which comes about once in 10⁸ draws. In a kernel, the
-        audit replaces one word from cuRAND: by the smallest and the largest, and by each boundary
-        of the cumulative distribution with its neighbours. That covers `curand`, `curand_uniform`
-        and their double and vector forms. What it finds has its usual code, with `evidence.row`
-        and `evidence.uniform` as proof.
+        Some faults need one exact uniform, which comes about once in 10⁸ draws. The audit replaces
+        one random number of a call: by the smallest and the largest that its generator can give,
+        and by each boundary of the cumulative distribution with its neighbours. That covers the
+        uniforms and exponentials that Python code asks torch, NumPy or `random` for, and in an
+        emulated kernel those of cuRAND, Numba and Triton. What it finds has its usual code, with
+        `evidence.row` and `evidence.uniform` as proof.
     """,
     language="cuda",
     bad="float u = my_generator(&states[i]);",
     good="float u = curand_uniform(&states[i]);",
-    unchecked="The kernel has a generator of its own, cannot be emulated, or fails without them.",
+    unchecked="The sampler draws no such number, as with `torch.multinomial` or a generator of its "
+    "own; its kernel is not emulated; or it fails without them.",
 )
 
 FREQUENCY_CHECKS = (OUT_OF_RANGE, IMPOSSIBLE_ACTION, BIAS)

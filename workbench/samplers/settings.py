@@ -80,6 +80,9 @@ class DrawSettings(Settings):
     mask = param.Boolean(
         False, label="Mask", doc="The function is fn(probs, mask); true means allowed."
     )
+    std = param.Boolean(
+        False, label="Takes σ", doc="A continuous sampler is fn(mean, std), not fn(mean, log_std)."
+    )
     low = param.Number(
         None,
         bounds=(-1e30, 1e30),
@@ -205,7 +208,7 @@ class DrawSettings(Settings):
             inputs, own = ["logits"], [*["kernel"] * bool(self.source), *KERNEL_OPTIONS]
         else:
             inputs, own = ["logits", "mask"], ["numpy", *["function"] * bool(self.source)]
-        given = inputs if kind == "categorical" else (*bounds, *noise)
+        given = inputs if kind == "categorical" else ("std", *bounds, *noise)
         return ("kind", "dtype", *given, *own, "timeout")
 
     @property
@@ -232,7 +235,7 @@ class DrawSettings(Settings):
             raise SettingError("numpy", "NumPy has neither bfloat16 nor GPU arrays.")
 
 
-INPUT_OPTIONS = ("dtype", "logits", "numpy", "mask")
+INPUT_OPTIONS = ("dtype", "logits", "numpy", "mask", "std")
 """These describe the user's function, and mean nothing for a built-in one."""
 KERNEL_OPTIONS = ("args", "init", "init_args", "include", "define", "block", "grid", "shared")
 OPTIONS = (

@@ -5,7 +5,7 @@ likely cause. `check_tail` judges the rare actions.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -23,7 +23,7 @@ from workbench.auditing.statistics.sequential import (
     Floats,
 )
 from workbench.core.findings import Finding, Where
-from workbench.samplers.checks import BIAS, IMPOSSIBLE_ACTION, LOG_PROB, OUT_OF_RANGE, TAIL
+from workbench.samplers.checks import BIAS, IMPOSSIBLE_ACTION, OUT_OF_RANGE, TAIL
 
 _BIAS_FIX = "Compare the seen and target rows in the evidence; check how the uniform is mapped."
 
@@ -36,10 +36,6 @@ _STUCK_FIX = (
 
 _TAIL_FIX = (
     "Keep the noise and the sums in float32 or better, and do not clamp or cut small probabilities."
-)
-
-_LOG_PROB_FIX = (
-    "Return the log-density of the action as it is returned, summed over its components."
 )
 
 
@@ -348,35 +344,3 @@ def _log_chance_of_so_few(actions: int, draws: int, distinct: int) -> float:
     # The logarithm of C(actions, distinct).
     ways: float = -scipy.special.betaln(actions - distinct + 1, distinct + 1) - math.log1p(actions)
     return ways + draws * math.log(distinct / actions) + math.log(draws * (draws + 1))
-
-
-def check_log_probs(
-    returned: Floats,
-    accepted: list[Floats],
-    mistakes: Iterable[tuple[str, Floats]],
-    tolerance: float,
-) -> Finding | None:
-    """Judges returned log-probabilities, and names the mistake if the values fit one.
-
-    `accepted` holds the right values under each convention, with NaN where nothing is demanded.
-    `mistakes` pairs a description with the values that it would give.
-    """
-
-    def misses(values: Floats) -> Floats:
-        with np.errstate(invalid="ignore"):
-            distance = np.nan_to_num(np.abs(returned - values), nan=np.inf, posinf=np.inf)
-        return np.where(np.isnan(accepted[0]), 0, distance)
-
-    if any(misses(values).max() <= tolerance for values in accepted):
-        return None
-    at = worst_index(misses(accepted[0]))
-    cause = next((name for name, values in mistakes if misses(values).max() <= tolerance), None)
-    return log_prob_finding(
-        f"Environment {at[0]}, agent {at[1]} got log-probability {returned[at]:.5g}; that of its "
-        f"action is {accepted[0][at]:.5g}." + (f" The values fit this: {cause}." if cause else ""),
-        at,
-    )
-
-
-def log_prob_finding(message: str, index: tuple[int, ...] | None = None) -> Finding:
-    return LOG_PROB.error(message, _LOG_PROB_FIX, Where(index=index))

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from workbench.auditing.evidence import Evidence
-from workbench.auditing.statistics.frequencies import check_log_probs
+from workbench.auditing.log_probs.categorical import check_categorical
 from workbench.auditing.statistics.sequential import ROUNDING, Floats
 from workbench.auditing.subjects.trials import Trials
 from workbench.core.errors import InputError
@@ -118,6 +118,10 @@ class Subject(ABC):
         mask = [torch.tensor(allowed, device=self.backend.device)] if self.settings.mask else []
         return [tensor, *mask]
 
+    def noise_inputs(self, mean: Floats, log_std: Floats) -> list[torch.Tensor]:
+        """Returns a continuous sampler's inputs, in the form that it takes."""
+        return [self.tensor(mean), self.tensor(np.exp(log_std) if self.settings.std else log_std)]
+
     def possible(self, probs: Floats) -> NDArray[np.bool_]:
         """Says which actions a sound sampler may draw from `inputs(probs)`."""
         return probs > 0
@@ -145,7 +149,8 @@ class Subject(ABC):
         probs[::2, ::2, 0] = 0
         probs /= probs.sum(-1, keepdims=True)
         given = self.inputs(probs)
-        raw = given[0].double().cpu().numpy().copy()
+        raw = given[0].double().cpu().numpy()
+        unmasked = np.exp(raw) if self.settings.logits else raw.copy()
         actions, returned = self.bind_call(given, (envs, agents))()
         self.gives_log_probs = returned is not None
         if returned is None:
@@ -153,27 +158,11 @@ class Subject(ABC):
         if returned.numel() != envs * agents:
             shape = list(returned.shape)
             raise self.bad_output(f"log_probs of shape {shape}; expected {[envs, agents]}")
-        chosen = whole_actions(actions, width).cpu().numpy().astype(int)[..., None]
-        own, given_own = (
-            np.take_along_axis(rows, chosen.clip(0, width - 1), -1)[..., 0] for rows in (probs, raw)
-        )
-        drawable = (own > 0) & (chosen[..., 0] >= 0) & (chosen[..., 0] < width)
-        right = np.log(np.where(drawable, own, np.nan))
-        mistakes = {
-            "the probability itself, not its logarithm": own,
-            "the sign is reversed": -right,
-            "the logarithm is to base 2": right / np.log(2),
-            "the likeliest action's, not the drawn one's": np.log(probs.max(-1)),
-            "the mask is not applied to it": given_own
-            if self.settings.logits
-            else np.log(given_own + 1e-300),
-            "softmax is applied twice": own - np.log(np.exp(probs).sum(-1)),
-        }
+        chosen = whole_actions(actions, width).cpu().numpy().astype(int)
         values = returned.double().cpu().numpy().reshape(envs, agents)
         precision = torch.finfo(returned.dtype).eps if returned.is_floating_point() else 0
-        return check_log_probs(
-            values, [right], mistakes.items(), 1e-3 + 16 * max(self.tolerance, precision)
-        )
+        tolerance = 1e-3 + 16 * max(self.tolerance, precision)
+        return check_categorical(values, chosen, probs, unmasked, tolerance)
 
     def bad_output(self, what: str) -> MisbehavedError:
         fix = "Return one action per agent, as a torch tensor, a NumPy array or a DLPack array."

@@ -10,28 +10,24 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 
 import numpy as np
-import scipy
 import torch
 
 from workbench.auditing.evidence import Evidence
+from workbench.auditing.log_probs import saturation
+from workbench.auditing.log_probs.gaussian import GaussianDraws, squash
+from workbench.auditing.log_probs.judging import log_prob_finding
 from workbench.auditing.rows import TAIL_EDGES
-from workbench.auditing.statistics.frequencies import (
-    Frequencies,
-    Pooled,
-    check_log_probs,
-    log_prob_finding,
-)
+from workbench.auditing.statistics.frequencies import Frequencies, Pooled
 from workbench.auditing.statistics.sequential import Floats
-from workbench.auditing.subjects.base import Call, Draw, Shape, Subject
+from workbench.auditing.subjects.base import Call, Draw, MisbehavedError, Shape, Subject
 from workbench.auditing.subjects.trials import Trials
-from workbench.core.findings import Finding
+from workbench.core.common_checks import CRASH
+from workbench.core.findings import Finding, Where
 from workbench.samplers.checks import BIAS, DUPLICATE, OUT_OF_RANGE, SERIAL, TAIL
 
 _SLIGHT = 0.004
-_NOISE_FIX = (
-    "The second argument is log_std, not std. Use mean + exp(log_std) × a float32 standard normal, "
-    "and check kind, low and high."
-)
+_TRIAL_DRAWS = 1000
+_NOISE_FIX = "Use mean + exp(log_std) × a float32 standard normal, and check kind, low and high."
 
 
 class ContinuousSubject(Subject):
@@ -53,6 +49,7 @@ class ContinuousSubject(Subject):
         self.components: int | None = None
         """If set, each thread is an agent with this many; else pairs of threads are one agent."""
         self._sums, self._farthest = np.zeros(3), 0.0
+        self._last_shape: tuple[int, ...] = ()
         self.has_repeated = False
         """Whether any thread returned the very same action throughout a batch."""
 
@@ -64,7 +61,12 @@ class ContinuousSubject(Subject):
     def is_emulated(self) -> bool:
         return self._inner.is_emulated
 
+    @property
+    def definition(self) -> Where:
+        return self._inner.definition
+
     def bind_call(self, inputs: list[torch.Tensor], shape: tuple[int, ...]) -> Call:
+        self._last_shape = tuple(shape)
         return self._inner.bind_call(inputs, shape)
 
     def bare_call(self, inputs: list[torch.Tensor]) -> Callable[[], object]:
@@ -107,8 +109,8 @@ class ContinuousSubject(Subject):
         if self.kind == "ou":
             return math.exp(log_std) * math.sqrt(self.settings.dt) * noise, noise, "new noise"
         u = mean + math.exp(log_std) * noise
-        squashed = np.tanh(u) if self.kind == "tanh" else u / (1 + np.abs(u))
-        return self._middle + self._half * squashed if self.squashes else u, noise, "action"
+        actions = self._middle + self._half * squash(self.kind, u) if self.squashes else u
+        return actions, noise, "action"
 
     def bind(self, probs: Floats) -> Draw:
         envs, threads, _ = probs.shape
@@ -189,7 +191,7 @@ class ContinuousSubject(Subject):
         """Judges the range of the actions seen, and of those for means far beyond the bounds."""
         shape = (envs, agents, self.components or 2)
         mean = self._middle + np.resize([-50, 50, 9, -9, 0], shape) * max(1, self._half)
-        given = [self.tensor(mean), self.tensor(np.resize([-5, 0, 1], shape))]
+        given = self.noise_inputs(mean, np.resize([-5, 0, 1], shape))
         extreme, _ = self.bind_call(given, shape)()
         if self.allowed(extreme.double()).all() and not seen.strays.any():
             return None
@@ -211,73 +213,98 @@ class ContinuousSubject(Subject):
         if returned.numel() != envs * agents:
             return log_prob_finding(
                 f"The log-probabilities have shape {list(returned.shape)}, not {[envs, agents]}: "
-                "they are not summed over the action's components, and over those alone."
+                "they are not summed over the action's components, and over those alone.",
+                cause="not-summed",
             )
-        noise = self._noise(torch.stack([before, actions.double()]), *given)[-1].cpu().numpy()
-        mean, log_std = (tensor.double().cpu().numpy() for tensor in given)
-        values = returned.double().cpu().numpy().reshape(envs, agents)
-        return self._judge(values, actions.double().cpu().numpy(), noise, mean, log_std)
-
-    def _judge(
-        self, returned: Floats, actions: Floats, noise: Floats, mean: Floats, log_std: Floats
-    ) -> Finding | None:
-        log_scale = log_std + (math.log(self.settings.dt) / 2 if self.kind == "ou" else 0)
-        normal = -0.5 * noise**2 - log_scale - 0.5 * math.log(2 * math.pi)
-        y = (actions - self._middle) / self._half
+        values, actions = _as_floats(returned).reshape(envs, agents), actions.double()
+        noise = _as_floats(self._noise(torch.stack([before, actions]), *given)[-1])
+        log_std = np.log(_as_floats(self._std(given[1])))
+        log_std += math.log(self.settings.dt) / 2 if self.kind == "ou" else 0
+        draws = GaussianDraws(
+            self._unscaled(actions), noise, _as_floats(given[0]), log_std, self._middle, self._half
+        )
         tolerance = 0.01 + 100 * self.tolerance
         if not self.squashes:
-            # A clipped action has the whole tail's probability, not a density.
-            clipped = np.abs(y) >= 1 - 1e-6 if self.bounds else np.zeros(y.shape, bool)
-            tail = scipy.special.log_ndtr(-np.sign(y) * noise)
-            right = np.where(clipped, tail, normal).sum(-1)
-            mistakes = [("it is averaged over components, not summed", right / y.shape[-1])]
-            finding = check_log_probs(returned, [right], mistakes, tolerance)
-            if finding and (np.abs(returned - right)[~clipped.any(-1)] <= tolerance).all():
-                message = "Clipped actions are returned with the density of the unclipped Gaussian."
-                fix = "Return the unclipped action, and clip only what the environment is given."
-                return replace(finding, message=message, fix=fix)
-            return finding
-        with np.errstate(divide="ignore", invalid="ignore"):
-            slope = np.log(1 - y**2) if self.kind == "tanh" else 2 * np.log(1 - np.abs(y))
-            # Near the bounds a float32 action, or the usual epsilon, hides too much.
-            normal = np.where(np.abs(y) < 0.99, normal, np.nan)
-        scale = math.log(self._half) * y.shape[-1]
+            return draws.check_plain(values, bool(self.bounds), tolerance)
+        finding = draws.check_squashed(values, self.kind, tolerance)
+        return finding or self._check_saturated(given[0].shape)
 
-        def total(times: int) -> Floats:
-            return np.asarray((normal - times * slope).sum(-1))
+    def _check_saturated(self, shape: tuple[int, ...]) -> Finding | None:
+        mean = saturation.saturating_means(shape)
+        given = self.noise_inputs(mean, np.full(shape, saturation.LOG_STD))
+        actions, returned = self.bind_call(given, shape)()
+        if returned is None or returned.numel() != math.prod(shape[:2]):
+            return None
+        values, y = _as_floats(returned).reshape(shape[:2]), self._unscaled(actions)
+        return saturation.check_saturated(values, y, mean, self.kind, self._half)
 
-        names = {0: "is missing", 2: "is doubled", -1: "has the wrong sign"}
-        mistakes = [
-            (f"the squashing term {name}", total(times) - extra)
-            for times, name in names.items()
-            for extra in (0, scale)
-        ]
-        # The scaling to [low, high] is a constant, which many leave out on purpose.
-        return check_log_probs(returned, [total(1) - scale, total(1)], mistakes, tolerance)
+    def blame_the_second_argument(self, evidence: Evidence) -> None:
+        """Restates a failure, if the draws are right once σ is given for log σ, or the reverse."""
+        codes = [check.code for check in (CRASH, BIAS, OUT_OF_RANGE)]
+        found = next((evidence.findings[code] for code in codes if code in evidence.findings), None)
+        if not (found and self._last_shape and self._draws_well_otherwise()):
+            return
+        if self.settings.std:
+            message = "It reads its second argument as log σ, but with --std it is given σ."
+            fix = "If it is written as fn(mean, log_std), leave out --std."
+        else:
+            message = (
+                "It reads its second argument as σ, but is given log σ. If it is written as "
+                "fn(mean, std), it may well be right: audit it with --std."
+            )
+            fix = "Pass --std (std=True in Python). If it is meant to take log_std, exp is missing."
+        cause = {"cause": "log-std-as-std" if not self.settings.std else "std-as-log-std"}
+        evidence.findings[found.code] = replace(
+            found, message=f"{message} {found.message}", fix=fix, evidence=found.evidence | cause
+        )
+
+    def _draws_well_otherwise(self) -> bool:
+        """Whether the noise is standard, for small and large σ, with the other meaning of `std`."""
+        declared, shape = self.settings, self._last_shape
+        calls = -(-_TRIAL_DRAWS // math.prod(shape))
+        self.settings = declared.changed({"std": not declared.std})
+        try:
+            given = self.parameters(shape)
+            call = self.bind_call(given, shape)
+            drawn = [call()[0].to(torch.float64, copy=True) for _ in range(calls + 1)]
+            noise = self._noise(torch.stack(drawn), *given)
+        except MisbehavedError:
+            return False
+        finally:
+            self.settings = declared
+        is_small = given[1] <= given[1].median()
+        halves = (noise[:, half] for half in (is_small, ~is_small) if half.any())
+        return all(abs(x.mean()) < 0.25 and abs(x.std() - 1) < 0.2 for x in halves)
 
     def parameters(self, shape: tuple[int, ...], wide: bool = False) -> list[torch.Tensor]:
         if self._same_for_all:
-            return [self.tensor(np.full(shape, value)) for value in self._same_for_all]
+            return self.noise_inputs(*(np.full(shape, value) for value in self._same_for_all))
         random = np.random.default_rng(4)
         mean, deviation = random.uniform(-0.5, 0.5, shape), random.uniform(0.2, 0.6, shape)
         if self.bounds and not self.squashes:
             # Clipping is kept out of reach, except to check the log-probability.
             reach = self._half * (1 if wide else 0.2)
             mean, deviation = self._middle + reach * mean, reach * deviation
-        return [self.tensor(mean), self.tensor(np.log(deviation))]
+        return self.noise_inputs(mean, np.log(deviation))
+
+    def _std(self, second: torch.Tensor) -> torch.Tensor:
+        return second.double() if self.settings.std else second.double().exp()
+
+    def _unscaled(self, actions: torch.Tensor) -> Floats:
+        return (_as_floats(actions) - self._middle) / self._half
 
     def _components_among(self, threads: int) -> int:
         return self.components or (2 if threads % 2 == 0 else 1)
 
     def _noise(
-        self, actions: torch.Tensor, mean: torch.Tensor, log_std: torch.Tensor
+        self, actions: torch.Tensor, mean: torch.Tensor, second: torch.Tensor
     ) -> torch.Tensor:
         """Recovers the standard noise from [rounds, ...]. Ornstein–Uhlenbeck has one round less."""
         u = actions
         if self.squashes:
             y = ((actions - self._middle) / self._half).clamp(-1, 1)
             u = y.atanh() if self.kind == "tanh" else y / (1 - y.abs())
-        noise = (u - mean) / log_std.double().exp()
+        noise = (u - mean) / self._std(second)
         if self.kind != "ou":
             return noise
         keep = 1 - self.settings.theta * self.settings.dt
@@ -288,3 +315,7 @@ class ContinuousSubject(Subject):
             return actions.isfinite()
         rounding = 4 * torch.finfo(torch.float32).eps * max(map(abs, self.bounds))
         return (actions - self._middle).abs() <= self._half + rounding
+
+
+def _as_floats(tensor: torch.Tensor) -> Floats:
+    return tensor.double().cpu().numpy()

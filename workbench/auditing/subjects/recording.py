@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench.auditing.evidence import Evidence
+from workbench.auditing.log_probs.judging import check_log_probs
 from workbench.auditing.statistics.frequencies import (
     Frequencies,
     Pooled,
-    check_log_probs,
     pool_by,
     worst_index,
 )

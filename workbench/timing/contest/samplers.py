@@ -84,7 +84,7 @@ class SamplerEntrant(Entrant):
         if is_categorical:
             given = subject.inputs(random_table(size, self._settings.seed))
         else:
-            given = [subject.tensor(each) for each in _mean_and_log_std(size, self._settings.seed)]
+            given = subject.noise_inputs(*_mean_and_log_std(size, self._settings.seed))
         kept = [tensor.clone() for tensor in given]
         checked_call = subject.bind_call(given, size[:2] if is_categorical else size)
 
