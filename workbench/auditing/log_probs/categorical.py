@@ -64,8 +64,8 @@ class _Draws:
         words = f"a temperature of {temperature:.3g}"
         fix = "Draw and score with the same temperature, and declare it with --temperature."
         yield Mistake("temperature", words, self._tempered(temperature), fix)
-        temperature = np.nanmedian(right / returned)
-        if temperature > 0:
+        temperature = np.nansum(right**2) / np.nansum(right * returned)
+        if 0 < temperature < np.inf:
             words = f"the logit over a temperature of {temperature:.3g}, which is not normalised"
             yield Mistake("unnormalised", words, right / temperature, _NORMALISE)
 
