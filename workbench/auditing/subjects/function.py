@@ -3,11 +3,9 @@
 import contextlib
 import functools
 import inspect
-import signal
 import sys
-import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
@@ -26,6 +24,10 @@ from workbench.auditing.subjects.base import (
     Subject,
     silently_accepted,
 )
+from workbench.auditing.subjects.function_trials import function_trials
+from workbench.auditing.subjects.time_limit import TooSlow, time_limit
+from workbench.auditing.subjects.trials import Trials
+from workbench.core.arrays import as_array, is_device_array
 from workbench.core.common_checks import CRASH
 from workbench.core.errors import RowError, SettingError
 from workbench.core.findings import Finding, Where
@@ -34,7 +36,7 @@ from workbench.samplers.checks import BAD_INPUT, CHANGES_INPUT, GRAPH_REPLAY, LA
 from workbench.samplers.loading import definition_of, describe, innermost_own_line, users_line
 from workbench.samplers.settings import DrawSettings
 
-_INVALID_ROW_SECONDS = 5
+_INVALID_ROW_SECONDS = 5  # A rejection loop never ends on a row of zeros.
 _VIEWS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "a transposed view": lambda x: x.permute(2, 0, 1).contiguous().permute(1, 2, 0),
     "every other column": lambda x: torch.stack([x, x.roll(1, -1)], -1).flatten(-2)[..., ::2],
@@ -118,6 +120,11 @@ class FunctionSubject(Subject):
             fix = "Work on a copy, or use the operation that is not in place."
             raise MisbehavedError(CHANGES_INPUT.error(message, fix, where))
 
+    def trials(self) -> contextlib.AbstractContextManager[Trials | None]:
+        if not self.settings.own:  # Ours have a generator of their own.
+            return super().trials()
+        return function_trials(self, self._late_errors)
+
     def bind_replayed(self, probs: Floats, evidence: Evidence) -> Draw | None:
         if self.backend.device.type != "cuda" or self.settings.numpy:
             evidence.skip("replay in a CUDA graph needs a GPU.", GRAPH_REPLAY)
@@ -151,17 +158,29 @@ class FunctionSubject(Subject):
         fix = "Check the rows, at least in a debug mode, and raise an error that names the row."
         for name, probs in invalid_tables(*shape, self.settings.logits):
             try:
-                with _time_limit(), warnings.catch_warnings(), np.errstate(all="ignore"):
+                with (
+                    time_limit(_INVALID_ROW_SECONDS),
+                    warnings.catch_warnings(),
+                    np.errstate(all="ignore"),
+                ):
                     warnings.simplefilter("ignore")
                     self.invoke(*self._arguments(self.inputs(probs)))
                     self._late_errors()
-            except _TooSlow:
+            except TooSlow:
                 evidence.add([], BAD_INPUT.warning(f"A {name} row makes it hang.", fix))
                 break
-            except (Exception, SystemExit):
+            except (Exception, SystemExit) as error:
+                if harm := self._harm(error):
+                    message = f"Given an invalid row ({name}): {harm.message}"
+                    evidence.add([], BAD_INPUT.warning(message, fix, harm.where))
+                    break
                 continue
             accepted.append(name)
         evidence.add([BAD_INPUT], silently_accepted(accepted, fix))
+
+    def _harm(self, error: BaseException) -> Finding | None:
+        """Returns the fault behind an error on an invalid row, if that is no refusal of it."""
+        return None
 
     def _find_misread_view(self, one_hot: Floats) -> Finding | None:
         for name, view in _VIEWS.items():
@@ -171,15 +190,20 @@ class FunctionSubject(Subject):
                 wrong = int((actions.cpu().numpy() != one_hot.argmax(-1)).sum())
                 outcome = f"{wrong:,} of {actions.numel():,} threads draw an impossible action"
             except (MisbehavedError, RowError) as error:
-                # A refusal is fine; but our kernels refuse only rows that they have misread.
-                if not isinstance(error.__cause__ or error, RowError):
+                wrong, outcome = 1, self._misreading(error)
+                if not outcome:
                     continue
-                wrong, outcome = 1, "it finds invalid rows where there are none"
             if wrong:
                 message = f"Given {name}, {outcome}; given a contiguous copy, all is well."
                 fix = "Call .contiguous() before taking the pointer, or index by the strides."
                 return LAYOUT.error(message, fix, evidence={"view": name})
         return None
+
+    def _misreading(self, error: MisbehavedError | RowError) -> str:
+        """Says how this error shows that a view was misread. A refusal is fine, and gives ""."""
+        # Our kernels refuse only rows that they have misread.
+        is_misread = isinstance(error.__cause__ or error, RowError)
+        return "it finds invalid rows where there are none" * is_misread
 
     def _arguments(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
         """NumPy's arrays share the tensors' memory, so that a change to them can be seen."""
@@ -197,11 +221,11 @@ class FunctionSubject(Subject):
         try:
             if isinstance(result, np.ndarray | list):
                 result = torch.from_numpy(np.array(result))
+            elif self.backend.kind == "cpu" and is_device_array(result):
+                result = torch.from_numpy(np.array(as_array(result)))
             elif hasattr(result, "__dlpack__") and not isinstance(result, torch.Tensor):
                 result = from_dlpack(result)
-            elif not isinstance(result, torch.Tensor) and hasattr(
-                result, "__cuda_array_interface__"
-            ):
+            elif is_device_array(result):
                 result = torch.as_tensor(result, device="cuda")
         except (TypeError, ValueError, RuntimeError, BufferError) as error:
             raise self.bad_output(f"an array that cannot be read ({describe(error)})") from error
@@ -268,29 +292,3 @@ def _takes_only_one(function: Callable[..., Any]) -> bool:
         return False
     positional = [p for p in parameters if p.kind <= p.VAR_POSITIONAL]
     return len(positional) == 1 and positional[0].kind != inspect.Parameter.VAR_POSITIONAL
-
-
-class _TooSlow(BaseException):
-    """Interrupts a call. It is no Exception, so that the user's code does not catch it."""
-
-
-@contextlib.contextmanager
-def _time_limit() -> Iterator[None]:
-    """Stops a rejection loop, which never ends on a row of zeros, even in the caller's process."""
-    can_interrupt = (
-        hasattr(signal, "SIGALRM") and threading.current_thread() is threading.main_thread()
-    )
-    if not can_interrupt or signal.getitimer(signal.ITIMER_REAL)[0]:
-        yield
-        return
-
-    def interrupt(*_: object) -> None:
-        raise _TooSlow
-
-    before = signal.signal(signal.SIGALRM, interrupt)
-    signal.setitimer(signal.ITIMER_REAL, _INVALID_ROW_SECONDS)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, before)

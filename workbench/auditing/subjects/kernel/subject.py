@@ -1,6 +1,7 @@
 """The user's CUDA kernel as a subject of the audit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -18,15 +19,16 @@ from workbench.auditing.subjects.base import (
     whole_actions,
 )
 from workbench.auditing.subjects.kernel.arguments import ARRAYS, LaunchShape
-from workbench.auditing.subjects.kernel.chosen_uniforms import ChosenUniforms
 from workbench.auditing.subjects.kernel.faults import REFUSALS, KernelFaultError
 from workbench.auditing.subjects.kernel.sampler import KernelSampler
 from workbench.auditing.subjects.kernel.session import Array, Session
-from workbench.auditing.subjects.kernel.shapes import ShapeFinder
+from workbench.auditing.subjects.kernel.shapes import KernelShapes
+from workbench.auditing.subjects.kernel.trials import KernelTrials
+from workbench.auditing.subjects.trials import Trials
 from workbench.core.common_checks import CRASH, HANG, RACE
 from workbench.core.findings import Finding
 from workbench.cuda.backend import Backend
-from workbench.cuda.machine import MAX_BLOCK
+from workbench.cuda.machine import MAX_BLOCK, CType
 from workbench.samplers.checks import (
     BAD_INPUT,
     BARRIER,
@@ -56,12 +58,17 @@ class KernelSubject(Subject):
     def __init__(self, settings: DrawSettings, backend: Backend) -> None:
         super().__init__(settings, backend)
         self._sampler = KernelSampler(settings, backend)
-        self._shapes = ShapeFinder(self._sampler, self._try_shape)
+        self._shapes = KernelShapes(self._sampler, self._try_shape)
         self._input_roles: list[str] = []
+        self._types: dict[str, CType] = {}
 
     @property
     def hardware(self) -> str:
-        return self.backend.label + (", emulating CUDA" if self.backend.kind == "cpu" else "")
+        return self.backend.label + ", emulating CUDA" * self.is_emulated
+
+    @property
+    def is_emulated(self) -> bool:
+        return self.backend.kind == "cpu"
 
     def bind_call(self, inputs: list[torch.Tensor], shape: tuple[int, ...]) -> Call:
         self._build(inputs[0].shape)
@@ -70,7 +77,11 @@ class KernelSubject(Subject):
         def call() -> tuple[torch.Tensor, torch.Tensor | None]:
             actions, log_probs, _ = self._sampler.draw(arrays, 1)
             first = self._as_tensor(actions[0])
-            return first, None if log_probs is None else self._as_tensor(log_probs[0])
+            if log_probs is None:
+                return first, None
+            # Their own type says how much rounding to allow.
+            dtype = getattr(torch, self._types["log_probs"].dtype_name)
+            return first, self._as_tensor(log_probs[0]).to(dtype)
 
         return call
 
@@ -101,7 +112,7 @@ class KernelSubject(Subject):
         guessed = self._sampler.file.guessed
         options = " ".join(
             f"--{name.replace('_', '-')} {guessed[name]}"
-            for name in ("args", "init", "init_args")
+            for name in ("args", "init", "init_args", "dtype")
             if name in guessed
         )
         kernel = f"the kernel {guessed['kernel']}" if "kernel" in guessed else ""
@@ -117,17 +128,11 @@ class KernelSubject(Subject):
     def close(self) -> None:
         self._sampler.close()
 
-    def try_chosen_uniforms(self, shape: Shape, evidence: Evidence) -> None:
-        if self._sampler.why_not_emulated:
-            return
-        chosen = ChosenUniforms(self._sampler, self._arrays, shape)
-        evidence.rare = chosen.search()
-        if chosen.cases_tried:
-            evidence.add([CHOSEN_UNIFORMS])
-        elif chosen.saw_curand:
-            evidence.skip("it goes wrong without them.", CHOSEN_UNIFORMS)
-        else:
-            evidence.skip("only cuRAND's uniforms and words can be chosen.", CHOSEN_UNIFORMS)
+    @contextmanager
+    def trials(self) -> Iterator[Trials | None]:
+        sampler = self._sampler
+        with sampler.ignoring_warnings():
+            yield None if sampler.why_not_emulated else KernelTrials(sampler, self._by_role)
 
     def check_bad_input(self, shape: Shape, evidence: Evidence) -> None:
         """A kernel cannot raise. It refuses a row by an assertion, or by writing no action."""
@@ -175,13 +180,21 @@ class KernelSubject(Subject):
             self._input_roles = [r for r, use in ARRAYS.items() if use == "input" and r in roles]
             logits = self.settings.logits or "logits" in roles
             self.settings = self.settings.changed({"logits": logits, "mask": "mask" in roles})
+            self.dtype = getattr(
+                torch, self._sampler.file.guessed.get("dtype", self.settings.dtype)
+            )
+            if self.dtype.itemsize == 2:
+                # Twice what rounding a row can move. More would leave bfloat16 no room to pass.
+                self.tolerance = torch.finfo(self.dtype).eps / 2
+            self._types = {a.role: a.type for a in session.plan.calls[_SAMPLER].arguments}
 
     def _arrays(self, probs: Floats) -> dict[str, Array]:
         self._build(probs.shape)
         return self._by_role(self.inputs(probs))
 
     def _by_role(self, inputs: list[torch.Tensor]) -> dict[str, Array]:
-        arrays = (tensor.cpu().numpy() for tensor in inputs)
+        widened = (x.float() if x.dtype is torch.bfloat16 else x for x in inputs)
+        arrays = (tensor.cpu().numpy() for tensor in widened)
         return dict(zip(self._input_roles, arrays, strict=True))
 
     def _try_shape(self, shape: LaunchShape) -> None:
