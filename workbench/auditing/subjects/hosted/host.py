@@ -13,7 +13,7 @@ from typing import Any, ClassVar, NoReturn, TypeVar
 import torch
 
 from workbench.auditing.subjects.base import MisbehavedError
-from workbench.auditing.subjects.hosted.imports import modules_used_by
+from workbench.auditing.subjects.hosted.imports import modules_used_by, namespaces_used_by
 from workbench.auditing.subjects.hosted.launch import KernelLaunch
 from workbench.auditing.subjects.hosted.memory import Memory
 from workbench.auditing.subjects.hosted.numbers import RandomNumbers
@@ -91,6 +91,7 @@ class Host:
         self._sent_tensors = False
         self._libraries: dict[str, Library] = {}
         self._importers: set[str] = set()
+        self._namespaces: list[dict[str, Any]] = []
         self._tensors = CardTensors(self.memory, self.is_host_code, self._on_tensor_sent)
         self._replacements: list[tuple[Any, str, Any]] = [self._tensors.default_device()]
         self._undo: ExitStack | None = None
@@ -103,6 +104,14 @@ class Host:
         self._replacements.append((owner, name, value))
         if self._undo:
             _put(self._undo, owner, name, value)
+
+    def replace_imported(self, module: Any, name: str, value: Any) -> None:
+        """Replaces a module's attribute, also where adopted code has imported it by name."""
+        real = getattr(module, name)
+        self.replace(module, name, value)
+        for namespace in self._namespaces:
+            for alias in [alias for alias, bound in namespace.items() if bound is real]:
+                self.replace(namespace, alias, value)
 
     def launching(self, library: Library, launch: KernelLaunch) -> None:
         self.last_launch = launch
@@ -117,7 +126,7 @@ class Host:
 
     def refuse(self, what: str, where: Where | None = None) -> NoReturn:
         """Stops at something that is not emulated, by default on the line that called for it."""
-        self.stop(_not_emulated(what, where or self.calling_line()))
+        self.stop(not_emulated(what, where or self.calling_line()))
 
     def calling_line(self) -> Where:
         frames = traceback.walk_stack(sys._getframe())
@@ -173,6 +182,7 @@ class Host:
 
     def adopt(self, code: object) -> None:
         """Starts the libraries that a function or an object imported before this host was there."""
+        self._namespaces += namespaces_used_by(code)
         if self._start(modules_used_by(code)):
             self._pose()
 
@@ -276,7 +286,7 @@ def libraries_among(modules: Iterable[str]) -> list[str]:
     return [key for key in _LIBRARIES if any(name.startswith(f"{key}.") for name in names)]
 
 
-def _not_emulated(what: str, where: Where) -> NotEmulatedError:
+def not_emulated(what: str, where: Where) -> NotEmulatedError:
     message = f"Without a GPU, {what} cannot be emulated."
     return NotEmulatedError(NOT_EMULATED.note(message, "Run the check on a GPU.", where))
 
@@ -299,7 +309,7 @@ def _refusal_by_torch(error: BaseException) -> NotEmulatedError | None:
             if frame.filename.startswith(_TORCH_CUDA):
                 is_public = not frame.name.startswith("_")
                 what = f"torch.cuda.{frame.name}" if is_public else "this use of torch's CUDA"
-                return _not_emulated(what, users_line(cause))
+                return not_emulated(what, users_line(cause))
     return None
 
 

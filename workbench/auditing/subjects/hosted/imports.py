@@ -11,17 +11,25 @@ from workbench.core.frames import FRAME_KINDS, FrameKind
 
 def modules_used_by(code: object) -> set[str]:
     """Names the modules of all that it refers to, through the user's own modules and classes."""
-    names: set[str] = set()
+    return set(map(_module_of, _reached_from(code)))
+
+
+def namespaces_used_by(code: object) -> list[dict[str, Any]]:
+    """Returns the globals of the user's functions that it refers to, in the same way."""
+    functions = (thing for thing in _reached_from(code) if type(thing) is FunctionType)
+    own = (f for f in functions if FRAME_KINDS[f.__code__.co_filename] is FrameKind.USER)
+    return list({id(f.__globals__): f.__globals__ for f in own}.values())
+
+
+def _reached_from(code: object) -> list[Any]:
     waiting, seen = [code], {id(code): code}
     while waiting:
         thing = waiting.pop()
-        name = _module_of(thing)
-        names.add(name)
-        for part in _parts_of(thing, name):
+        for part in _parts_of(thing, _module_of(thing)):
             if id(part) not in seen:
                 seen[id(part)] = part
                 waiting.append(part)
-    return names
+    return list(seen.values())
 
 
 def _module_of(thing: Any) -> str:

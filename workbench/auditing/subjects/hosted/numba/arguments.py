@@ -87,18 +87,12 @@ class Arguments:
     def _matching(self, signatures: list[Any], names: list[str]) -> tuple[Any, ...]:
         """Returns the declared types that fit best. With one signature, Numba checks nothing."""
         fitting = [kinds for kinds in signatures if all(map(_fits, self.kinds, kinds))]
-        if fitting:
-            return tuple(max(fitting, key=lambda kinds: sum(map(operator.eq, self.kinds, kinds))))
-        name, given, wanted = next(
-            each for each in zip(names, self.kinds, signatures[0], strict=False) if not _fits(*each[1:])
-        )
-        self._reject(
-            f"{given} for {name}, but its signature has {wanted}",
-            "Convert the argument, or change the signature.",
-            argument=name,
-            given=str(given),
-            expected=str(wanted),
-        )
+        for name, given, wanted in zip(names, self.kinds, signatures[0], strict=False):
+            if not fitting and not _fits(given, wanted):
+                what = f"{given} for {name}, but its signature has {wanted}"
+                fix = "Convert the argument, or change the signature."
+                self._reject(what, fix, argument=name, given=str(given), expected=str(wanted))
+        return tuple(max(fitting, key=lambda kinds: sum(map(operator.eq, self.kinds, kinds))))
 
     def _pack(self, name: str, kind: Any, value: Any) -> None:
         if isinstance(kind, types.BaseTuple):
@@ -117,7 +111,9 @@ class Arguments:
             self.words.append(int(np.array(value, kind.name).view(f"i{kind.bitwidth // 8}").item()))
         elif isinstance(kind, types.Integer | types.Boolean):
             number = np.asarray(value).item()
-            self.words.append(ctypes.c_int64(bool(number) if kind == types.boolean else number).value)
+            self.words.append(
+                ctypes.c_int64(bool(number) if kind == types.boolean else number).value
+            )
         else:
             self._host.refuse(f"an argument of type {kind}")
 
@@ -167,11 +163,9 @@ def _fits(given: Any, wanted: Any) -> bool:
 
 
 def _storage(element: Any) -> Any:
-    """Integers of one width are read alike, with or without a sign; records, whatever their names."""
+    """Returns how an element lies in memory, which leaves out signs and the names of fields."""
     if isinstance(element, types.Record):
         return element.size, [(_storage(f.type), f.offset) for f in element.fields.values()]
     if isinstance(element, types.Integer | types.Boolean):
         return getattr(element, "bitwidth", 8)
     return element
-
-

@@ -6,7 +6,6 @@ import math
 import sys
 import threading
 import traceback
-import weakref
 from typing import Any, NoReturn
 
 import numpy as np
@@ -29,18 +28,15 @@ from workbench.auditing.subjects.hosted.numba.state import (
     STATE,
     Program,
 )
-from workbench.auditing.subjects.hosted.numbers import Replaced
+from workbench.auditing.subjects.hosted.numbers import WORDS, Replaced
 from workbench.core.common_checks import RACE
 from workbench.cuda.machine import MAX_BLOCK, UNWRITTEN
 
-_COMPILED: weakref.WeakKeyDictionary[Any, dict[tuple[Any, ...], Compilation]]
-_COMPILED = weakref.WeakKeyDictionary()
 _ONE_AT_A_TIME = threading.Lock()
 _ABOUT_GPU_CODE = (
     "get_regs_per_thread get_shared_mem_per_block get_local_mem_per_thread get_const_mem_size "
     "get_max_threads_per_block inspect_asm inspect_llvm inspect_sass"
 )
-_GREATEST_WORD = 2**32 - 1
 
 
 class Launcher:
@@ -50,7 +46,8 @@ class Launcher:
         self._library, self._host = library, library.host
         self.seedings = SeedingLog()
         for name, stand_in in host_api.stand_ins(self._host).items():
-            self._host.replace_everywhere(getattr(cuda, name), stand_in, cuda, cuda.api)
+            self._host.replace_imported(cuda, name, stand_in)
+            self._host.replace(cuda.api, name, stand_in)
         for owner, name, stand_in in self._private_replacements():
             self._host.replace(owner, name, stand_in)
 
@@ -109,14 +106,13 @@ class Launcher:
             self._prepare(launch, arguments, dynamic_bytes)
             threads.run(program, host.timeout)
             self._count_numbers(program)
-            if states and not STATE["seeding_site"] or STATE["drawn"]:
-                for used in states[:1]:
-                    self.seedings.used(line, *used)
+            if states and (STATE["drawn"] or not STATE["seeding_site"]):  # It is no set-up kernel.
+                self.seedings.used(line, *states[0])
             if STATE["site"] or STATE["noticed"]:
                 self._report(FaultReporter(launch, program, arguments.arrays, host.timeout))
 
     def _compiled(self, kernel: Any, kinds: tuple[Any, ...]) -> Program:
-        versions = _COMPILED.setdefault(kernel, {})
+        versions: dict[Any, Compilation] = vars(kernel).setdefault("_emulated_versions", {})
         if kinds not in versions:
             versions[kinds] = Compilation(kernel, kinds)
         if error := versions[kinds].error:
@@ -141,7 +137,7 @@ class Launcher:
         if numbers.chosen:
             word = numbers.chosen.word
             STATE["chosen"] = numbers.chosen.number - numbers.drawn
-            STATE["chosen_bits"] = -1 if word == _GREATEST_WORD else ctypes.c_int64(word << 32).value
+            STATE["chosen_bits"] = -1 if word == WORDS - 1 else ctypes.c_int64(word << 32).value
 
     def _count_numbers(self, program: Program) -> None:
         numbers = self._host.numbers
@@ -149,7 +145,7 @@ class Launcher:
         if STATE["chosen_site"]:
             site = program.sites[STATE["chosen_site"]]
             value = xoroshiro.returned(site.name, int(STATE["chosen_bits"]) % 2**64)
-            numbers.replaced = Replaced(site.name, value, site.where)
+            numbers.replaced = Replaced(site.name, value, site.where, bits=53)
         if STATE["seeding_site"]:
             self.seedings.seeded(program.sites[STATE["seeding_site"]].where)
 

@@ -117,7 +117,11 @@ FUNCTIONS = {
     **{
         f"libdevice.{form.format(name)}": _of_floats(count, emit, kind)
         for name, (count, emit) in _EMITTERS.items()
-        for form, kind in [("{}", types.float64), ("{}f", types.float32), ("fast_{}f", types.float32)]
+        for form, kind in [
+            ("{}", types.float64),
+            ("{}f", types.float32),
+            ("fast_{}f", types.float32),
+        ]
     },
 }
 """By their names in `numba.cuda`. Some of libdevice's do not exist there, and are never used."""

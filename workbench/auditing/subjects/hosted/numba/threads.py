@@ -67,7 +67,7 @@ def run(program: Program, timeout: float) -> None:
     size = (_STACK_BYTES + 4 * program.local_bytes) // 4096 * 4096 + _STAGGER
     contexts = STATE["threads"]["context"]
     contexts[:, 0], contexts[:, 1] = program.entry, _stacks(size)[1]
-    compiled(_run_blocks, 0).ctypes(STATES.ctypes.data)
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiled(_run_blocks, 0).address)(STATES.ctypes.data)
 
 
 @functools.cache
