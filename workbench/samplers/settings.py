@@ -83,6 +83,9 @@ class DrawSettings(Settings):
     mask = param.Boolean(
         False, label="Mask", doc="The function is fn(probs, mask); true means allowed."
     )
+    std = param.Boolean(
+        False, label="Takes σ", doc="A continuous sampler is fn(mean, std), not fn(mean, log_std)."
+    )
     temperature = param.Number(
         None,
         bounds=(0, 100),
@@ -243,7 +246,7 @@ class DrawSettings(Settings):
             inputs, own = ["logits"], [*["kernel"] * bool(self.source), *KERNEL_OPTIONS]
         else:
             inputs, own = ["logits", "mask"], ["numpy", *["function"] * bool(self.source)]
-        given = (*inputs, *TOKEN_OPTIONS) if kind == "categorical" else (*bounds, *noise)
+        given = (*inputs, *TOKEN_OPTIONS) if kind == "categorical" else ("std", *bounds, *noise)
         return ("kind", "dtype", *given, *own, "timeout")
 
     @property
@@ -285,7 +288,7 @@ class DrawSettings(Settings):
                 raise SettingError(name, "it is for a categorical function or kernel of your own.")
 
 
-INPUT_OPTIONS = ("dtype", "logits", "numpy", "mask")
+INPUT_OPTIONS = ("dtype", "logits", "numpy", "mask", "std")
 """These describe the user's function, and mean nothing for a built-in one."""
 TOKEN_OPTIONS = ("temperature", "top_k", "top_p", "min_p")
 KERNEL_OPTIONS = ("args", "init", "init_args", "include", "define", "block", "grid", "shared")
