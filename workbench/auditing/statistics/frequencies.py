@@ -332,7 +332,7 @@ def check_reach(counts: NDArray[np.int64], actions: int, alpha: float) -> Findin
         return None
     message = (
         f"{draws:,} draws of {actions:,} equally rare actions reached only {distinct:,} "
-        "of them: the noise is too coarse to reach the rest."
+        "of them: the noise, or a sum, is too coarse to reach the rest."
     )
     return TAIL.error(message, TAIL_FIX, evidence={"reached": distinct})
 

@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from workbench.auditing.evidence import Evidence
 from workbench.auditing.log_probs.categorical import check_categorical
@@ -24,6 +25,14 @@ Call = Callable[[], tuple[torch.Tensor, torch.Tensor | None]]
 """Calls the sampler once. Returns its actions, and its log-probabilities if it gives any."""
 Draw = Callable[[int], torch.Tensor]
 """Draws that many rounds, as int32 [rounds, envs, agents]. What is no action at all becomes -1."""
+
+
+class Scored(NamedTuple):
+    """One call's actions and log-probabilities, [envs, agents], and the latter's epsilon."""
+
+    actions: NDArray[np.int_]
+    log_probs: Floats
+    precision: float
 
 
 class MisbehavedError(InputError):
@@ -149,6 +158,14 @@ class Subject(ABC):
         given = self.inputs(probs)
         raw = given[0].double().cpu().numpy()
         unmasked = np.exp(raw) if self.settings.logits else raw.copy()
+        if not (scored := self.score(given)):
+            return None
+        tolerance = 1e-3 + 16 * max(self.tolerance, scored.precision)
+        return check_categorical(scored.log_probs, scored.actions, probs, unmasked, tolerance)
+
+    def score(self, given: list[torch.Tensor]) -> Scored | None:
+        """Makes one call of a categorical sampler. Returns None if it gives no log-probabilities."""
+        envs, agents, width = given[0].shape
         actions, returned = self.bind_call(given, (envs, agents))()
         self.gives_log_probs = returned is not None
         if returned is None:
@@ -159,8 +176,7 @@ class Subject(ABC):
         chosen = whole_actions(actions, width).cpu().numpy().astype(int)
         values = returned.double().cpu().numpy().reshape(envs, agents)
         precision = torch.finfo(returned.dtype).eps if returned.is_floating_point() else 0
-        tolerance = 1e-3 + 16 * max(self.tolerance, precision)
-        return check_categorical(values, chosen, probs, unmasked, tolerance)
+        return Scored(chosen, values, precision)
 
     def bad_output(self, what: str) -> MisbehavedError:
         fix = "Return one action per agent, as a torch tensor, a NumPy array or a DLPack array."

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import scipy
 
-from workbench.auditing.statistics.frequencies import TAIL_FIX, check_reach, worst_index
+from workbench.auditing.statistics.frequencies import TAIL_FIX, worst_index
 from workbench.auditing.tokens import mistakes
 from workbench.auditing.tokens.filters import Filters
 from workbench.auditing.tokens.mistakes import Mistake
@@ -75,11 +75,6 @@ class Judge:
             yield from (mistakes.other_temperature(order, temperature) for order in orders)
         if self._declared.truncates:
             yield from map(mistakes.not_renormalised, orders)
-
-
-def check_rare_tokens(tally: Tally, kept: int, alpha: float) -> Finding | None:
-    """Judges how many are reached in the first row, a `tail_row` that keeps at least `kept`."""
-    return check_reach(tally.by_rank[0, 1:], kept - 1, alpha)
 
 
 def _describe(tally: Tally, seen: Comparison) -> Finding:

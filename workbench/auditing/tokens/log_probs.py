@@ -1,18 +1,16 @@
 """Judges the log-probabilities that a sampler of tokens returns."""
 
-from collections.abc import Callable
-
 import numpy as np
-import torch
 
-from workbench.auditing.statistics.frequencies import check_log_probs
+from workbench.auditing.log_probs.judging import Mistake, check_log_probs, general_mistakes
 from workbench.auditing.statistics.sequential import Floats
-from workbench.auditing.subjects.base import Subject, whole_actions
-from workbench.auditing.tokens.filters import Filters
+from workbench.auditing.subjects.base import Scored, Subject
+from workbench.auditing.tokens.filters import Filters, Ranks
 from workbench.auditing.tokens.tally import Tally
 from workbench.core.findings import Finding
 
 _LEAST_DRAWS = 16
+_FIX = "Take log_softmax of the logits after the temperature, with the filters or without."
 
 
 def check_token_log_probs(
@@ -20,42 +18,37 @@ def check_token_log_probs(
 ) -> Finding | None:
     """Accepts those of the truncated row, and those of the tempered one before truncation."""
     for first in range(0, _LEAST_DRAWS, envs * agents):
-        actions, returned = subject.bind_call(tally.inputs(envs, agents, first), (envs, agents))()
-        subject.gives_log_probs = returned is not None
-        if returned is None:
+        if not (scored := subject.score(tally.inputs(envs, agents, first))):
             return None
-        if returned.numel() != envs * agents:
-            shape = list(returned.shape)
-            raise subject.bad_output(f"log_probs of shape {shape}; expected {[envs, agents]}")
-        rows = (first + np.arange(envs * agents).reshape(envs, agents)) % len(tally.tokens)
-        tokens = whole_actions(actions, tally.width).clamp(0, tally.width - 1).cpu().numpy()
-        at = rows, tally.ranks[rows, tokens]
-        if finding := _judge(returned.reshape(envs, agents), tally, orders, lambda x, at=at: x[at]):
+        rows = tally.rows_of(envs, agents, first)
+        ranks = tally.ranks[rows, scored.actions.clip(0, tally.width - 1)]
+        if finding := _judge(scored, (rows, ranks), tally, orders):
             return finding
     return None
 
 
 def _judge(
-    returned: torch.Tensor, tally: Tally, orders: list[Filters], drawn: Callable[[Floats], Floats]
+    scored: Scored, drawn: tuple[Ranks, Ranks], tally: Tally, orders: list[Filters]
 ) -> Finding | None:
-    """`drawn` takes each thread's own value from an array [rows, K] by rank."""
+    """`drawn` has each thread's row, and the rank of its token."""
     rows, heat = tally.rows, orders[0].temperature
     targets = [tally.targets[order] for order in orders]
+
+    def with_temperature(temperature: float) -> list[Floats]:
+        return [source.log_probs(temperature)[drawn] for source in (*targets, rows)]
+
     # Where the cut-off is open, so is the sum to divide by.
-    is_known = np.all([t.is_certain & (np.arange(tally.width) < t.most) for t in targets], 0)
-    truncated = [drawn(np.where(is_known, target.log_probs(heat), np.nan)) for target in targets]
-    right = [*truncated, drawn(rows.log_probs(heat))]
-    untempered = [drawn(rows.log_probs(1)), *(drawn(target.log_probs(1)) for target in targets)]
-    mistakes = [("the temperature is missing", values) for values in untempered]
-    for values in right:
-        mistakes += [
-            ("the probability itself, not its logarithm", np.exp(values)),
-            ("the sign is reversed", -values),
-            ("the logarithm is to base 2", values / np.log(2)),
-        ]
-    mistakes.append(("the tempered logit, not normalised", drawn(rows.logits) / heat))
-    weights, is_judged = rows.weights(heat), ~np.isnan(right[0])
-    slack = (drawn(weights.high)[is_judged] - drawn(weights.low)[is_judged]).max(initial=0)
-    precision = torch.finfo(returned.dtype).eps if returned.is_floating_point() else 0
-    tolerance = 1e-3 + rows.sum_error + slack + 16 * precision
-    return check_log_probs(returned.double().cpu().numpy(), right, mistakes, tolerance)
+    is_known = np.all([t.is_certain & (np.arange(tally.width) < t.most) for t in targets], 0)[drawn]
+    right = [np.where(is_known, values, np.nan) for values in with_temperature(heat)]
+    mistakes = [
+        *(
+            Mistake("temperature", "the temperature is missing", v, _FIX)
+            for v in with_temperature(1)
+        ),
+        *(mistake for values in right for mistake in general_mistakes(values)),
+        Mistake("unnormalised", "the tempered logit itself", rows.logits[drawn] / heat, _FIX),
+    ]
+    weights = rows.weights(heat)
+    slack = (weights.high[drawn][is_known] - weights.low[drawn][is_known]).max(initial=0)
+    tolerance = 1e-3 + rows.sum_error + slack + 16 * scored.precision
+    return check_log_probs(scored.log_probs, right, mistakes, tolerance)

@@ -79,7 +79,7 @@ def other_temperature(right: Filters, temperature: float) -> Mistake:
 
 
 def other_top_k(found: Filters) -> Mistake:
-    words = f"a top-k of {found.top_k:,}" + ", which is an argmax" * (found.top_k == 1)
+    words = f"a top-k of about {found.top_k:,}" if found.top_k > 1 else "an argmax"
     return Mistake("top-k", words, "If that is meant, declare it with --top-k.", found)
 
 

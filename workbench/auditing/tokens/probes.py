@@ -14,12 +14,13 @@ from workbench.auditing.effort import Steps
 from workbench.auditing.probes import TOO_FEW, Probes
 from workbench.auditing.rows import EvenRow, one_hot_rows, tile
 from workbench.auditing.settings import AuditSettings
+from workbench.auditing.statistics.frequencies import check_reach
 from workbench.auditing.statistics.sequential import Floats
 from workbench.auditing.statistics.streams import SYMBOLS
 from workbench.auditing.subjects.base import MisbehavedError, Shape, Subject
 from workbench.auditing.tokens import rows
 from workbench.auditing.tokens.filters import Filters
-from workbench.auditing.tokens.judging import LEAST_TAIL, Judge, check_rare_tokens
+from workbench.auditing.tokens.judging import LEAST_TAIL, Judge
 from workbench.auditing.tokens.log_probs import check_token_log_probs
 from workbench.auditing.tokens.tally import Tally
 from workbench.core.errors import SettingError
@@ -44,6 +45,7 @@ _LADDER = (512, _TAIL_WIDTH, 8192, 32_768, MAX_VOCABULARY)
 _FEW_THREADS = (1, 4)
 _MOST_ENTRIES, _ENOUGH_THREADS = 2**19, 1024  # in a call
 _QUICK_CALL = 0.01  # seconds
+_SHARES_OF_ALPHA, _TESTS = 6, 8  # what the streams leave, for six tallies and two tests of reach
 _OFFSET = 100  # some models' logits lie there, and its exponential is no float32
 _OFFSET_FIX = "Normalise the row first, with its largest logit subtracted before any exponential."
 
@@ -65,6 +67,8 @@ class TokenProbes(Probes):
         """That of the calls which need no large vocabulary."""
         self._declared = self._fixed
         self._widest: Tally | None = None
+        self._why_no_tail = "the filters, or the vocabulary, leave no rare tokens."
+        self._alpha_each = self._alpha * _SHARES_OF_ALPHA / _TESTS
 
     def _categorical(self) -> Steps:
         try:
@@ -185,15 +189,19 @@ class TokenProbes(Probes):
     # Probes.
 
     def _cut_offs(self) -> Steps:
-        self.stage, subject = "rows that show each cut-off", self._subject
-        shape = self._shape(64, 64, rows.telling_width(self._filters), share=0.12, rounds=8)
+        self.stage, subject, judge = "rows that show each cut-off", self._subject, self._judge
+        shape = self._shape(64, 64, rows.telling_width(self._filters), share=0.1, rounds=8)
+        candidates = rows.Candidates(self._filters, subject, shape[2])
         is_dear = shape[2] > _TAIL_WIDTH
-        telling = rows.Candidates(self._filters, subject, shape[2]).telling(4 if is_dear else 8)
-        tally = yield from self._check(telling, shape, 0.3 if is_dear else 0.12)
-        if not self.evidence.findings:
-            self.stage = "log-probabilities"
-            finding = check_token_log_probs(subject, tally, self._judge.orders, *shape[:2])
-            self._record_log_probs(finding)
+        telling = candidates.telling(4 if is_dear else 8)
+        tally = yield from self._check(telling, shape, 0.3 if is_dear else 0.1)
+        if self.evidence.findings:
+            return
+        if (row := candidates.refuting(judge.orders[0], judge.not_ruled_out())) is not None:
+            self.stage = "a row for the mistakes that are still open"
+            yield from self._check(row, shape, 0.2)
+        self.stage = "log-probabilities"
+        self._record_log_probs(check_token_log_probs(subject, tally, judge.orders, *shape[:2]))
         if not subject.settings.logits or BIAS.code in self.evidence.findings:
             return
         self.stage = "logits far from 0"
@@ -201,15 +209,10 @@ class TokenProbes(Probes):
         try:
             yield from self._check(telling[:2], shape, 0.02, offsets)
         except MisbehavedError as error:
-            raise MisbehavedError(self._blaming_the_offset(error.finding)) from error
-
-    def _blaming_the_offset(self, finding: Finding) -> Finding:
-        message = f"It goes wrong only when a constant is added to the logits. {finding.message}"
-        evidence = finding.evidence | {"cause": "offset"}
-        return replace(finding, message=message, fix=_OFFSET_FIX, evidence=evidence)
+            raise MisbehavedError(_blaming_the_offset(error.finding)) from error
 
     def _even_row(self, width: int) -> EvenRow:
-        width = width if self._fixed else max(width, self._width)
+        width = width if self._fixed else max(width, self._width)  # A graph's is not fitted.
         return self._find_even_row(width) or super()._even_row(width)
 
     def _find_even_row(self, width: int) -> EvenRow | None:
@@ -225,26 +228,24 @@ class TokenProbes(Probes):
 
     def _large_vocabularies(self) -> Steps:
         self.stage = "ever larger vocabularies"
+        shares: dict[Shape, float] = {}
         if self._declared:
-            shares = {self._declared: 0.3 if self._declared != self._fixed else 0.12}
+            shares[self._declared] = 0.3 if self._declared != self._fixed else 0.15
         elif taken := (yield from self._climb()):
-            middle = [shape for shape in taken if shape[2] <= _TAIL_WIDTH][-1:] or [
-                next(iter(taken))
-            ]
-            shares = {[*taken][-1]: 0.2}
-            if middle[0] not in shares:
-                is_quick = not self.effort.is_timed or taken[middle[0]] < _QUICK_CALL
-                shares = {
-                    self._shape(4, 16, middle[0][2]) if is_quick else middle[0]: 0.06
-                } | shares
-        else:
-            shares = {}
-        self.evidence.skip("the filters, or the vocabulary, leave no rare tokens.", TAIL)
+            *_, widest = taken
+            for shape, seconds in taken.items():
+                if shape[2] == _TAIL_WIDTH:
+                    is_quick = seconds < _QUICK_CALL or not self.effort.is_timed
+                    shares[self._shape(4, 16, _TAIL_WIDTH) if is_quick else shape] = 0.1
+            if widest[2] != _TAIL_WIDTH:
+                shares[widest] = 0.2
         for shape, share in shares.items():
-            yield from self._tails(shape, share)
+            yield from self._long_rows(shape, share)
+        if TAIL.code not in self.evidence.checked:
+            self.evidence.skip(self._why_no_tail, TAIL)
 
-    def _tails(self, shape: Shape, share: float) -> Steps:
-        filters, width = self._filters, shape[2]
+    def _long_rows(self, shape: Shape, share: float) -> Steps:
+        filters, evidence, width = self._filters, self.evidence, shape[2]
         self.stage = f"a vocabulary of {width:,}"
         long = [rows.tail_row(filters, width), rows.sloping_row(filters, width)]
         if width > _TAIL_WIDTH:
@@ -252,29 +253,32 @@ class TokenProbes(Probes):
             long += [rows.lifelike_row(width), telling]
         tally = self._widest = yield from self._check(np.vstack(long), shape, share)
         kept = min(int(target.least[0, 0]) for target in tally.targets.values())
-        if kept < LEAST_TAIL or TAIL.code in self.evidence.checked:
+        if kept < LEAST_TAIL:
             return
-        if tally.trials[0, 0] < LEAST_TAIL:
-            self.evidence.skip(TOO_FEW, TAIL)
-            return
-        self.evidence.not_checked.pop(TAIL.code)
-        self.evidence.add([TAIL], check_rare_tokens(tally, kept, self._alpha))
+        self._why_no_tail = TOO_FEW
+        if unreached := check_reach(tally.by_rank[0, 1:], kept - 1, self._alpha_each):
+            # That is also why any counts were uneven.
+            evidence.findings.pop(BIAS.code, None)
+            evidence.findings[TAIL.code] = unreached
+            raise _SettledError
+        if tally.trials[0, 0] >= LEAST_TAIL or TAIL.code in evidence.findings:
+            evidence.add([TAIL])
 
     def _check(
         self, logits: Floats, shape: Shape, share: float, offset: Floats | None = None
     ) -> _Checks:
         """Spends a share of the effort on these rows, and records what they show."""
         effort, orders = self.effort, self._judge.orders
-        tally = Tally(self._subject, logits, orders, self._alpha, 0 if offset is None else offset)
+        tally = Tally(self._subject, logits, orders, self._alpha_each, 0 if offset is None else offset)
         (draw, threads), start = tally.bind(*shape[:2]), effort.seconds
-        cost = max(1, shape[2] / _CHEAP_WIDTH)
+        cost = max(1, shape[2] / max(4 * _CHEAP_WIDTH, self._fixed[2] if self._fixed else self._width))
         yield from effort.spend(draw, tally.add, threads, share, cost)
         self.counting_rate = int(tally.trials.sum()) / (effort.seconds - start)
         has_cut = tally.targets[orders[0]].most < shape[2]
         self.evidence.draws_with_zeros += int(tally.trials[has_cut].sum())
         finding = self._judge.check(tally)
         if finding and offset is not None:
-            finding = self._blaming_the_offset(finding)
+            finding = _blaming_the_offset(finding)
         self.evidence.add(FREQUENCY_CHECKS, finding)
         # A fault in the streams can be behind uneven counts, but behind nothing else.
         if finding and (finding.evidence.get("cause") or "largest" not in finding.evidence):
@@ -306,6 +310,14 @@ class TokenProbes(Probes):
             "not_ruled_out": [mistake.cause for mistake in open_],
         }
         return TOKENS.note(" ".join(said), evidence=evidence)
+
+
+def _blaming_the_offset(finding: Finding) -> Finding:
+    if finding.severity != "error":
+        return finding
+    message = f"It goes wrong only when a constant is added to the logits. {finding.message}"
+    evidence = finding.evidence | {"cause": "offset"}
+    return replace(finding, message=message, fix=_OFFSET_FIX, evidence=evidence)
 
 
 def _foreseen(taken: dict[Shape, float], width: int) -> float:

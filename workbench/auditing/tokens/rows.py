@@ -16,10 +16,11 @@ from workbench.auditing.rows import EvenRow
 from workbench.auditing.statistics.sequential import Floats
 from workbench.auditing.subjects.base import Subject
 from workbench.auditing.tokens.filters import Filters, Ranked, Ranks, Target
-from workbench.auditing.tokens.mistakes import usual_mistakes
+from workbench.auditing.tokens.mistakes import Mistake, usual_mistakes
 
 _CANDIDATE_TOKENS = 2**16
 _PLAIN = 0.1  # a separation that some hundred draws show; more is no better
+_FAINT = 1e-5  # one that takes millions
 _NAMING = 0.01  # the worth of telling two mistakes apart, beside that of finding one
 _FAR = 40  # so far below the rest that a whole vocabulary of such tokens weighs nothing
 _DECOY = 0.7
@@ -81,6 +82,14 @@ class Candidates:
             chosen.append(int(worth.argmax()))
             covered = np.maximum(covered, gaps[:, chosen[-1:]])
         return self._widened(chosen)
+
+    def refuting(self, order: Filters, mistakes: list[Mistake]) -> Floats | None:
+        """Returns the row that best tells the order from these mistakes, if any row can."""
+        sound, worth = _root_shares(Target(self._rows, order)), np.zeros(len(self._logits))
+        for mistake in mistakes:
+            gaps = _separation(sound, _root_shares(Target(self._rows, mistake.filters)))
+            worth += np.sqrt(gaps / gaps.max()) if gaps.max() > _FAINT else 0
+        return self._widened([int(worth.argmax())]) if worth.any() else None
 
     def finest(self) -> Floats:
         """Returns a row for measuring a small bias: its cut-off is certain, its shares unequal."""

@@ -89,10 +89,13 @@ class Tally:
     def by_rank(self) -> NDArray[np.int64]:
         return np.take_along_axis(self.by_token, self.tokens, 1)
 
-    def inputs(self, envs: int, agents: int, first: int = 0) -> list[torch.Tensor]:
-        """Returns a call's inputs, in which the threads get the rows in turn, from `first` on."""
-        rows = (first + torch.arange(envs * agents)) % len(self.tokens)
-        return [tensor[rows.view(envs, agents)] for tensor in self._given]
+    def rows_of(self, envs: int, agents: int, first: int) -> NDArray[np.intp]:
+        """Returns the row of each thread in a call. They get them in turn, from `first` on."""
+        return (first + np.arange(envs * agents).reshape(envs, agents)) % len(self.tokens)
+
+    def inputs(self, envs: int, agents: int, first: int) -> list[torch.Tensor]:
+        rows = torch.from_numpy(self.rows_of(envs, agents, first))
+        return [tensor[rows] for tensor in self._given]
 
     def bind(self, envs: int, agents: int) -> tuple[Draw, int]:
         """Returns draws from all rows, and their threads. Few threads take several calls."""
