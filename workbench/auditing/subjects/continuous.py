@@ -23,7 +23,7 @@ from workbench.auditing.subjects.base import Call, Draw, MisbehavedError, Shape,
 from workbench.auditing.subjects.trials import Trials
 from workbench.core.common_checks import CRASH
 from workbench.core.findings import Finding, Where
-from workbench.samplers.checks import BIAS, DUPLICATE, OUT_OF_RANGE, SERIAL, TAIL
+from workbench.samplers.checks import BIAS, CORRELATED, DUPLICATE, OUT_OF_RANGE, SERIAL, TAIL
 
 _SLIGHT = 0.004
 _TRIAL_DRAWS = 1000
@@ -253,6 +253,8 @@ class ContinuousSubject(Subject):
                 "fn(mean, std), it may well be right: audit it with --std."
             )
             fix = "Pass --std (std=True in Python). If it is meant to take log_std, exp is missing."
+        for check in (SERIAL, CORRELATED):  # Noise of such a wrong size can look like either.
+            evidence.findings.pop(check.code, None)
         cause = {"cause": "log-std-as-std" if not self.settings.std else "std-as-log-std"}
         evidence.findings[found.code] = replace(
             found, message=f"{message} {found.message}", fix=fix, evidence=found.evidence | cause
