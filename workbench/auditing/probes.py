@@ -279,7 +279,9 @@ class Probes:
         finding = self._subject.check_log_probs(*shape)
         self.effort.start_again()
         if self._subject.gives_log_probs:
-            where = replace(self._subject.definition, index=finding and finding.where.index)
+            where = replace(
+                self._subject.definition, index=finding.where.index if finding else None
+            )
             self.evidence.add([LOG_PROB], finding and replace(finding, where=where))
         else:
             self.evidence.skip("none returned.", LOG_PROB)

@@ -111,7 +111,7 @@ class _Noise(Task):
         wrong, log_probs = self._strays(outputs.actions), outputs.log_probs
         if log_probs is None or log_probs.size != wrong.size:
             return wrong
-        return wrong | ~np.isfinite(log_probs.reshape(wrong.shape))
+        return np.asarray(wrong | ~np.isfinite(log_probs.reshape(wrong.shape)))
 
     def describe(self, outputs: Outputs, env: int, agent: int) -> Finding:
         action, where = outputs.actions[env, agent], Where(index=(env, agent))

@@ -92,7 +92,7 @@ class GaussianDraws:
             yield Mistake("one-component", "it is one component's, not their sum", terms[..., at])
         std, count = np.exp(log_std), terms.shape[-1]
         variance, deviation = "the variance is used for σ", "σ is used for the variance"
-        changes = [
+        changes: list[tuple[str, str, Floats | float]] = [
             ("log-std", "the term log σ is left out", log_std),
             ("log-std", "the terms log σ and log(2π) / 2 are left out", log_std + LOG_ROOT_TAU),
             ("log-std", "the term log σ has the wrong sign", 2 * log_std),

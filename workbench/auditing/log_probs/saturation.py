@@ -26,7 +26,7 @@ _SAME_POINT = 0.5
 def saturating_means(shape: tuple[int, ...]) -> Floats:
     """Returns means of both signs, which have one size in all of an agent's components."""
     signs = np.random.default_rng(5).choice([-1.0, 1.0], shape)
-    return signs * np.resize(_MEANS, (*shape[:2], 1))
+    return np.asarray(signs * np.resize(_MEANS, (*shape[:2], 1)))
 
 
 def check_saturated(

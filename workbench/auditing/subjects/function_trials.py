@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from workbench.auditing.subjects.base import Call, MisbehavedError, Subject
+from workbench.auditing.subjects.base import MisbehavedError, Subject
 from workbench.auditing.subjects.generators import Generators
 from workbench.auditing.subjects.hosted.host import Host
 from workbench.auditing.subjects.hosted.numbers import Chosen, RandomNumbers
@@ -53,10 +53,10 @@ class _FunctionTrials(Trials):
     ) -> None:
         self._subject, self._late_errors, self._generators = subject, late_errors, generators
         self.calls_are_slow = emulates_kernels
-        self._call: Call
         self._ordinary_seconds = 0.0
 
     def load(self, inputs: list[torch.Tensor], shape: tuple[int, ...]) -> None:
+        self._given, self._kept = inputs, [tensor.clone() for tensor in inputs]
         self._call = self._subject.bind_call(inputs, shape)
 
     def call(self, chosen: Chosen | None = None) -> Trial:
@@ -77,6 +77,8 @@ class _FunctionTrials(Trials):
             result = HANG.error("The call does not end.", "", users_line(error))
         if not chosen:
             self._ordinary_seconds = time.perf_counter() - start
+            if isinstance(result, Outputs):  # A changed row would be blamed on a number.
+                self._subject.require_unchanged(self._given, self._kept)
         return Trial(result, numbers.drawn, numbers.replaced)
 
     def _read(self, actions: torch.Tensor, log_probs: torch.Tensor | None) -> Outputs | Finding:
