@@ -27,7 +27,10 @@ from workbench.samplers.checks import BIAS, CORRELATED, DUPLICATE, OUT_OF_RANGE,
 
 _SLIGHT = 0.004
 _TRIAL_DRAWS = 1000
-_NOISE_FIX = "Use mean + exp(log_std) × a float32 standard normal, and check kind, low and high."
+_NOISE_FIX = (
+    "The second argument is log_std, not std, unless std is turned on. Use mean + σ × a float32 "
+    "standard normal, and check kind, low and high."
+)
 
 
 class ContinuousSubject(Subject):
