@@ -76,7 +76,7 @@ FAULTS = {
     ),
     "an endless loop": (
         (BLOCK, "stride //= 2", "stride = max(stride // 2, 1)"),
-        ("kernel.hang", "while stride > 0", "is still running after 0.2 s"),
+        ("kernel.hang", "while stride > 0", "is still running after 1 s"),
     ),
     "an assertion": (
         (ROW, "    return last", "    assert last < 2\n    return last"),
@@ -100,7 +100,7 @@ FAULTS = {
 @pytest.mark.parametrize(("edit", "expected"), FAULTS.values(), ids=FAULTS)
 def test_a_fault_is_found_on_its_line(tmp_path, edit, expected):
     code, line, words = expected
-    timeout = {"timeout": 0.2} if code == "kernel.hang" else {}
+    timeout = {"timeout": 1} if code == "kernel.hang" else {}
     report = audit_here(own=f"{edited(tmp_path, *edit)}:sample", **timeout)
     assert errors(report) == [code], report
     found = next(finding for finding in report.findings if finding.code == code)

@@ -56,7 +56,9 @@ def numbas_states(count, seed, start=0):
 @settings(max_examples=30, deadline=None, derandomize=True)
 @given(st.integers(0, 70), st.integers(0, 2**64 - 1), st.integers(0, 300))
 def test_states_are_numbas_own(count, seed, start):
-    assert seeded_states(count, seed, start).tobytes() == numbas_states(count, seed, start).tobytes()
+    assert (
+        seeded_states(count, seed, start).tobytes() == numbas_states(count, seed, start).tobytes()
+    )
 
 
 def test_the_generator_gives_numbas_own_numbers(host):
@@ -356,10 +358,11 @@ MISTAKES = {
     "Untyped global name 'plain'": lambda out: plain(out[0]),
     "cannot call np.random.rand": lambda out: np.random.rand(),
     "cannot call random.random": lambda out: random.random(),
-    "allocates an array": lambda out: out.fill(np.zeros(3)[0]),
+    "cannot allocate an array": lambda out: out.fill(np.zeros(3)[0]),
+    "There is no cuda.threadidx": lambda out: cuda.threadidx.x,
     "must be a constant": lambda out: cuda.local.array(len(out), np.int32),
     "must not return a value": lambda out: 1,
-    "getitem": lambda out: mistyped(out),
+    "with 2 indices": lambda out: mistyped(out),
 }
 LIMITS = {
     "cuda.fp16": lambda out: cuda.fp16.hadd(out[0], out[0]),
@@ -376,7 +379,7 @@ def test_what_no_gpu_would_compile_is_the_users_fault(host, words):
     found = stopped(host, MISTAKES[words], 1, 1, np.zeros(1)).finding
     assert (found.code, found.severity) == ("kernel.crash", "error")
     assert words in found.message
-    assert ("out[0, 0]" if words == "getitem" else words) in line_of(found)
+    assert ("out[0, 0]" if words == "with 2 indices" else words) in line_of(found)
 
 
 @pytest.mark.parametrize("name", LIMITS)

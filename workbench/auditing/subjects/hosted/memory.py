@@ -39,7 +39,10 @@ class Memory:
 
     def add(self, tensor: torch.Tensor) -> None:
         storage = tensor.untyped_storage()
-        self._storages[storage.data_ptr()] = storage
+        # A tensor made from another library's array must not displace that array's allocation.
+        known = self._storages.get(start := storage.data_ptr())
+        if known is None or known.data_ptr() != start or known.nbytes() < storage.nbytes():
+            self._storages[start] = storage
 
     def holds(self, tensor: torch.Tensor) -> bool:
         storage = tensor.untyped_storage()

@@ -1,9 +1,11 @@
 """Compiles a kernel for the CPU, through Numba's own pipeline with two steps of ours."""
 
+import os
 import re
 import warnings
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -26,7 +28,7 @@ from workbench.core.findings import Where
 from workbench.samplers.loading import describe
 
 _DECLARED: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
-_ALLOCATES = "NRT required but not enabled"
+_NUMBA = f"{Path(numba.__file__).parent}{os.sep}"
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -86,12 +88,11 @@ class Compilation:
         return self._device_functions[function]
 
     def _for_cpu(self, function: Callable[..., Any]) -> Any:
-        """As on a GPU, nothing can be allocated, and only `debug` makes a division raise."""
+        """As on a GPU, only `debug` makes a division raise."""
         return numba.njit(
             function,
             pipeline_class=type("Pipeline", (_Pipeline,), {"compilation": self}),
             error_model="python" if self._debug else "numpy",
-            _nrt=False,
             no_cpython_wrapper=True,
             no_cfunc_wrapper=True,
         )
@@ -104,13 +105,10 @@ class Compilation:
         extensions = [(n, at) for n, value, at in self.plain_functions if _is_extension(value)]
         if excuses := [*filter(None, [self.program.refusal]), *extensions, *self._inlined]:
             return not_emulated(*excuses[0])
-        if _ALLOCATES in str(error):
-            problem, fix = "It allocates an array or a list.", "Use cuda.local.array."
-        elif isinstance(error, TypingError):
-            problem, fix = _gist(cause), "Use only what Numba supports in a CUDA kernel."
-        else:
+        if not isinstance(error, TypingError):
             return not_emulated(f"this part of {name} ({describe(cause)})", where)
-        message = f"Numba cannot compile {name}, for a GPU either. {problem}"
+        message = f"Numba cannot compile {name}, for a GPU either. {_gist(cause)}"
+        fix = "Use only what Numba supports in a CUDA kernel."
         evidence = {"kernel": name, "exception": type(error).__name__}
         return MisbehavedError(CRASH.error(message, fix, where, evidence))
 
@@ -181,5 +179,9 @@ def _gist(error: Exception) -> str:
 
 
 def _place(error: Exception) -> Where | None:
+    """Returns the innermost line that the error names outside Numba."""
     loc = getattr(error, "loc", None)
-    return Where(loc.filename, loc.line) if loc and loc.line else None
+    places = [(loc.filename, loc.line)] if loc and loc.line else []
+    places += re.findall(r"(?m)^During: .* at (.+) \((\d+)\)$", _COLOURS.sub("", str(error)))
+    own = (Where(file, int(line)) for file, line in places if not file.startswith(_NUMBA))
+    return next(own, None)

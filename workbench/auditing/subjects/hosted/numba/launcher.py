@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 from numba import cuda
-from numba.cuda import dispatcher, random
+from numba.cuda import dispatcher, random, vectorizers
 from numba.cuda.cudadrv import driver, nvvm
 from numba.cuda.errors import normalize_kernel_dimensions
 
@@ -69,7 +69,7 @@ class Launcher:
                 made.dispatcher[-(-made.ntasks // block), block, 0, made.sharedmem](*args)
 
         def refusing(name: str) -> Any:
-            return lambda *_, **__: self._host.refuse(f"a Numba kernel's {name}")
+            return lambda *_, **__: self._host.refuse(f"Numba's {name}")
 
         kernel = dispatcher.CUDADispatcher
         return [
@@ -78,6 +78,8 @@ class Launcher:
             *((kernel, name, refusing(name)) for name in _ABOUT_GPU_CODE.split()),
             (dispatcher._LaunchConfiguration, "__call__", launch_configured),
             (dispatcher.ForAll, "__call__", launch_for_all),
+            (vectorizers.CUDAVectorize, "add", refusing("vectorize for CUDA")),
+            (vectorizers.CUDAGUFuncVectorize, "add", refusing("guvectorize for CUDA")),
             (random, "init_xoroshiro128p_states_cpu", self._seed),
             (driver.Driver, "ensure_initialized", self._refuse_driver),
             (nvvm.NVVM, "__new__", self._refuse_driver),

@@ -3,9 +3,11 @@
 import operator
 from typing import Any
 
+import numpy as np
 from llvmlite import ir as llvm
 from numba import types
-from numba.core import cgutils, ir
+from numba.core import cgutils, config, ir
+from numba.core.errors import TypingError
 from numba.core.lowering import Lower
 
 from workbench.auditing.subjects.hosted.numba.builder import WORD, Builder
@@ -13,6 +15,8 @@ from workbench.auditing.subjects.hosted.numba.state import READ, WRITE
 from workbench.core.findings import Where
 
 _PLAIN = (types.Integer, types.Float, types.Boolean)
+_MAKING = ("binop", "unary", "arrayexpr", "build_list", "build_set", "build_map")
+_VIEWS = "reshape ravel view transpose swapaxes asarray expand_dims broadcast_to carray farray"
 _IGNORING_NAN = {max: "llvm.maxnum", min: "llvm.minnum"}
 
 
@@ -61,6 +65,11 @@ class CheckedLower(Lower):  # type: ignore[misc]
             self._watch_field(inst.target, name, inst.value)
         elif operation in ("getattr", "static_getitem"):
             self._watch_field(value.value, value.attr if operation == "getattr" else value.index)
+        if operation and self._allocates(value, self.typeof(inst.target.name)):
+            if getattr(config, "CUDA_ENABLE_NRT", False):  # NVIDIA's package has a heap.
+                builder.refuse("a kernel that allocates")
+            problem = "A kernel cannot allocate an array or a list; use cuda.local.array."
+            raise TypingError(problem, inst.loc)
         super().lower_inst(inst)
 
     def lower_print(self, inst: Any) -> None:
@@ -82,6 +91,20 @@ class CheckedLower(Lower):  # type: ignore[misc]
     def lower_setitem(self, target: Any, index: Any, value: Any, signature: Any) -> Any:
         self._check_access(target, index, signature, value)
         return super().lower_setitem(target, index, value, signature)
+
+    def _allocates(self, expr: Any, result: Any) -> bool:
+        if not isinstance(result, types.Array | types.List | types.Set | types.DictType):
+            return False
+        if expr.op != "call":
+            return expr.op in _MAKING
+        called = self.typeof(expr.func.name)
+        key = getattr(called, "typing_key", None)
+        if isinstance(key, np.ufunc):
+            return len(expr.args) == key.nin
+        name = key[1] if isinstance(key, tuple) else getattr(key, "__name__", str(key))
+        is_ours = str(getattr(key, "__module__", "")).startswith(__package__)
+        gives_a_view = name.removeprefix("array.") in _VIEWS.split()
+        return not (isinstance(called, types.Dispatcher) or is_ours or gives_a_view)
 
     def _check_access(self, target: Any, index: Any, signature: Any, stored: Any = None) -> None:
         builder, (kind, index_kind) = self.builder, signature.args[:2]
@@ -120,10 +143,12 @@ class CheckedLower(Lower):  # type: ignore[misc]
         return axes + [None] * (kind.ndim - len(axes))
 
     def _watch_slice(self, kinds: Any, values: Any, bits: Any) -> None:
-        context, builder = self.context, self.builder
-        signature = context.typing_context.resolve_function_type(operator.getitem, kinds, {})
-        kind = signature.return_type
-        view = self._parts(kind, context.get_function(operator.getitem, signature)(builder, values))
+        context, builder, kind, array = self.context, self.builder, kinds[0], values[0]
+        if kinds[1] != types.ellipsis:
+            sliced = context.typing_context.resolve_function_type(operator.getitem, kinds, {})
+            kind = sliced.return_type
+            array = context.get_function(operator.getitem, sliced)(builder, values)
+        view = self._parts(kind, array)
         with cgutils.loop_nest(builder, cgutils.unpack_tuple(builder, view.shape), WORD) as index:
             pointer = cgutils.get_item_pointer(context, builder, kind, view, index)
             builder.watch(pointer, WRITE, bits)

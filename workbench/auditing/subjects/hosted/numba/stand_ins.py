@@ -91,8 +91,9 @@ def _named(value: Any, known: dict[str, tuple[str, Any]]) -> tuple[str, Any] | N
         return known.get(value.name)
     if isinstance(value, ir.Expr) and value.op == "getattr" and value.value.name in known:
         name, owner = known[value.value.name]
-        if hasattr(owner, value.attr):
-            return f"{name}.{value.attr}", getattr(owner, value.attr)
+        if not hasattr(owner, value.attr):
+            raise TypingError(f"There is no {name}.{value.attr}.", value.loc)
+        return f"{name}.{value.attr}", getattr(owner, value.attr)
     return None
 
 
