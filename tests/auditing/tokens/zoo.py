@@ -28,7 +28,7 @@ def keep_min(x):
     return x.masked_fill(probs < MIN * probs.amax(-1, keepdim=True), -torch.inf)
 
 def sample(logits):
-    tempered = logits.float() / T
+    tempered = (logits.float() / T).log_softmax(-1)
     kept = keep_min(keep_p(keep_k(tempered)))
     probs = kept.softmax(-1)
     sums = probs.cumsum(-1)
@@ -50,7 +50,7 @@ FAULTS = {
     "temperature-multiplied": Fault("float() / T", "float() * T"),
     "temperature-twice": Fault("float() / T", "float() / T / T"),
     "temperature": Fault("float() / T", "float() / 1.3", _P),
-    "temperature-late": Fault("keep_k(tempered)))", "keep_k(logits.float()))) / T"),
+    "temperature-late": Fault("keep_k(tempered)))", "keep_k(tempered * T))) / T"),
     "top-k-ignored": Fault("keep_k(tempered)", "tempered"),
     "top-k-long": Fault("topk(K)", "topk(K + 1)", _K),
     "top-k-short": Fault("x < x.topk(K)", "x < x.topk(K - 1)", _K),
@@ -68,7 +68,12 @@ FAULTS = {
         "sums = (tempered.softmax(-1) * kept.isfinite()).cumsum(-1)\n    sums[..., -1] = 1",
         _P,
     ),
-    "offset": Fault("probs = kept.softmax(-1)", "probs = kept.exp()"),
+    "top-p-unscaled": Fault(
+        "probs = falling.softmax(-1)\n    cut = probs.cumsum(-1) - probs >= P",
+        "cut = falling.exp().flip(-1).cumsum(-1).flip(-1) <= 1 - P",
+        {"top_k": 2, "top_p": 0.6},
+    ),
+    "offset": Fault("/ T).log_softmax(-1)", "/ T).exp().log()"),
 }
 
 

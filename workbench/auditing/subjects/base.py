@@ -164,7 +164,7 @@ class Subject(ABC):
         return check_categorical(scored.log_probs, scored.actions, probs, unmasked, tolerance)
 
     def score(self, given: list[torch.Tensor]) -> Scored | None:
-        """Makes one call of a categorical sampler. Returns None if it gives no log-probabilities."""
+        """Calls a categorical sampler once. Returns None if it gives no log-probabilities."""
         envs, agents, width = given[0].shape
         actions, returned = self.bind_call(given, (envs, agents))()
         self.gives_log_probs = returned is not None

@@ -90,7 +90,8 @@ class TokenProbes(Probes):
             self.evidence.skip("its calls are too large to be repeated.", CHOSEN_UNIFORMS)
         yield from self._even_streams(small)
         yield from self._one_hot(small)
-        yield from self._one_hot_once(self._shape(3, 1500, 0, share=0.03))
+        if not self._fixed:
+            yield from self._one_hot_once(self._shape(3, 1500, 0, share=0.03))
         if not self._subject.settings.logits:
             yield from self._short_rows(self._shape(64, 64, 0, share=0.05, rounds=2))
         yield from self._large_vocabularies()
@@ -118,9 +119,10 @@ class TokenProbes(Probes):
     def _find_cheap_calls(self) -> Steps:
         """Turns to a small vocabulary if the sampler takes one, since a pass needs many draws."""
         self.stage, subject = "the first call", self._subject
-        first = self._shape(2, 5, 0) if not self._fixed else self._shape(*self._fixed)
+        first = self._shape(2, 5, 0)
         if self._fixed or self._width > _CHEAP_WIDTH:
-            subject.bind(tile(one_hot_rows(1, first[2]), *first[:2]))(1)
+            one_hot = subject.inputs(one_hot_rows(1, first[2]))
+            subject.bind_inputs([row.expand(first).contiguous() for row in one_hot])(1)
             yield
         if not self._fixed:
             if self._width > _CHEAP_WIDTH and self._time_of((*first[:2], _CHEAP_WIDTH), first):
@@ -269,9 +271,13 @@ class TokenProbes(Probes):
     ) -> _Checks:
         """Spends a share of the effort on these rows, and records what they show."""
         effort, orders = self.effort, self._judge.orders
-        tally = Tally(self._subject, logits, orders, self._alpha_each, 0 if offset is None else offset)
+        tally = Tally(
+            self._subject, logits, orders, self._alpha_each, 0 if offset is None else offset
+        )
         (draw, threads), start = tally.bind(*shape[:2]), effort.seconds
-        cost = max(1, shape[2] / max(4 * _CHEAP_WIDTH, self._fixed[2] if self._fixed else self._width))
+        cost = max(
+            1, shape[2] / max(4 * _CHEAP_WIDTH, self._fixed[2] if self._fixed else self._width)
+        )
         yield from effort.spend(draw, tally.add, threads, share, cost)
         self.counting_rate = int(tally.trials.sum()) / (effort.seconds - start)
         has_cut = tally.targets[orders[0]].most < shape[2]

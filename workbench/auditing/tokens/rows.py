@@ -92,14 +92,14 @@ class Candidates:
         return self._widened([int(worth.argmax())]) if worth.any() else None
 
     def finest(self) -> Floats:
-        """Returns a row for measuring a small bias: its cut-off is certain, its shares unequal."""
+        """Returns a row for a small bias: a certain cut-off, and unequal shares up to a quarter."""
         ranks = np.arange(self._logits.shape[1])
         worth = np.ones(len(self._logits))
         for target in self._targets:
             shares = target.shares(ranks, ranks + 1)[0]
             logs = np.log(np.maximum(shares, 1e-300))
             spread = (shares * (logs - (shares * logs).sum(1, keepdims=True)) ** 2).sum(1)
-            own = 1e-9 + np.minimum(spread, 0.5) * (1 - shares[:, 0]) ** 2
+            own = 1e-9 + np.minimum(spread, 0.5) * shares[:, 0] * (1 - shares[:, 0]) ** 3
             worth = np.minimum(worth, own * target.is_certain[:, 0])
         return self._widened([int(worth.argmax())])
 
