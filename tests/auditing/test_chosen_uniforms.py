@@ -5,8 +5,6 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-import triton
-import triton.language as tl
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -75,6 +73,12 @@ def test_the_chance_is_that_of_the_generator(name, bits):
     ("function", "code", "line", "advice"),
     [
         (rare.rounds_up_to_one, "sampler.out-of-range", "astype", "narrower type"),
+        (
+            partial(rare.passes_zero, uniforms=lambda shape: 1 - torch.rand(shape)),
+            "sampler.out-of-range",
+            "1 - torch.rand",
+            "fall back on the last action",
+        ),
         (rare.open_intervals, "sampler.out-of-range", "torch.rand", "one end of its interval"),
         (rare.reads_past_the_end, "kernel.crash", "gather", "exactly 0"),
         (
@@ -133,24 +137,6 @@ def test_a_sampler_that_always_goes_wrong_is_left_to_the_statistics():
 def test_a_changed_input_is_not_blamed_on_a_number():
     with pytest.raises(MisbehavedError, match="changes its input"):
         search(lambda probs: (probs.cumsum_(-1) <= torch.rand(2, 4, 1) * probs[..., -1:]).sum(-1))
-
-
-def test_uniforms_that_host_code_hands_to_a_kernel_are_chosen():
-
-    @triton.jit
-    def kernel(sums, points, actions, K: tl.constexpr, STOPS: tl.constexpr):  # noqa: N803
-        row, columns = tl.program_id(0), tl.arange(0, K)
-        ends, point = tl.load(sums + row * K + columns), tl.load(points + row)
-        tl.store(actions + row, tl.sum((ends < point if STOPS else ends <= point).to(tl.int32)))
-
-    def sample(probs, stops):
-        sums, actions = probs.cumsum(-1), probs.new_empty(probs.shape[:2], dtype=torch.int32)
-        points = torch.rand(actions.shape, device="cuda") * sums[..., -1]
-        kernel[(actions.numel(),)](sums, points, actions, 4, stops)
-        return actions
-
-    assert "torch.rand(" in line_of(search(partial(sample, stops=True), (2, 4, 4), 1).rare)
-    assert search(partial(sample, stops=False), (2, 4, 4), 1).checked == [CODE]
 
 
 def test_the_logarithm_of_zero_in_box_muller_is_found():

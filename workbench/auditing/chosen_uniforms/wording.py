@@ -12,12 +12,13 @@ from workbench.core.findings import Finding
 _NEAR = 2**-7  # to an end of the range, also for 16-bit floats
 _AT_ZERO = (
     "Make the search pass over actions of probability 0: take the first sum that is greater "
-    "than the uniform, without an epsilon. Guard any logarithm of it, or division by it."
+    "than the uniform, without an epsilon."
 )
 _AT_THE_TOP = (
     "Scale the uniform by the row's own sum, compare without an epsilon, and fall back on the "
     "last action that has some probability."
 )
+_GUARD = "If it is noise for each action, keep its logarithms finite, and do not divide by 0."
 _AT_A_BOUNDARY = (
     "A uniform can equal one of the row's sums. Let each action own just one end of its interval, "
     "and compare without an epsilon."
@@ -50,7 +51,7 @@ def proof(
         message = f"{message.removesuffix('.')}. Such a number comes about {_how_often(chance)}."
     line = fault.where if fault.where.file else drawn_at
     where = replace(fault.where, file=line.file, line=line.line)
-    fix = _advice(task, trial.replaced, evidence["uniform"])
+    fix = _advice(task, trial.replaced, evidence["uniform"], fault.evidence.get("action"))
     return replace(fault, message=message, fix=fix, where=where, evidence=fault.evidence | evidence)
 
 
@@ -64,18 +65,22 @@ def _how_often(chance: float) -> str:
     return f"once in {float(f'{1 / chance:.2g}'):,.0f}"
 
 
-def _advice(task: Task, replaced: Replaced, uniform: float) -> str:
+def _advice(task: Task, replaced: Replaced, uniform: float, action: float | None) -> str:
     """Fits the advice to the value, since generators differ in which ends they can give."""
     function, value = replaced[:2]
     is_low, is_high = abs(uniform) <= _NEAR, uniform >= 1 - _NEAR
     if isinstance(value, int):
         fact = "A large word rounds up when it is turned into a float32." * is_high
     elif value in (0, 1):
-        fact = f"{function} can return exactly {value:g}."
+        fact = f"{function} can return exactly {value:g}, which makes 1 − u exactly {1 - value:g}."
     elif is_high and value < 1:
         fact = f"{function} comes so near to 1 that a sum, or a narrower type, can round it up."
     else:
         fact = f"{function} comes so near to 0 that 1 − u can round to 1." * is_low
     if task.row is None:
         return f"{fact} {_FOR_NOISE}".strip()
-    return f"{_AT_ZERO if is_low else _AT_THE_TOP if is_high else _AT_A_BOUNDARY} {fact}".strip()
+    if not (is_low or is_high):
+        return _AT_A_BOUNDARY
+    # The sampler may search with 1 − u, so the action says best which end it has met.
+    at_the_start = is_low if action is None else action < np.flatnonzero(task.row)[0]
+    return f"{_AT_ZERO if at_the_start else _AT_THE_TOP} {_GUARD} {fact}".strip()
