@@ -192,3 +192,16 @@ def test_a_chosen_number_is_the_same_wherever_it_is_computed(word, uniform):
         assert (out != usual).nonzero().tolist() == [[0, 5], [1, 5]] * (number == 5)
     assert host.numbers.replaced[:2] == ("tl.rand", out[0, 5])
     assert 1 > out[0, 5] == pytest.approx(uniform, abs=2e-7)
+
+
+@triton.jit
+def count_up(out, end):
+    for _ in range(end):
+        tl.store(out, tl.load(out) + 1)
+
+
+@pytest.mark.parametrize(("end", "code"), [(10**6, "kernel.not-emulated"), (2**30, "kernel.hang")])
+def test_a_long_loop_is_no_hang_unless_its_bound_is_wild(end, code):
+    host = Host(0.05)
+    host.adopt(operations.run)
+    assert fault(host, count_up, 1, torch.zeros(1), end).code == code

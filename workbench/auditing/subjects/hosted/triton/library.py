@@ -20,6 +20,7 @@ from workbench.core.common_checks import CRASH, HANG, RACE
 from workbench.core.findings import Finding
 from workbench.cuda.machine import Triple
 from workbench.samplers.checks import OUT_OF_BOUNDS
+from workbench.samplers.loading import describe
 
 _LARGEST_GRID = (2**31 - 1, 65_535, 65_535)
 
@@ -78,6 +79,9 @@ class Triton(Library):
             check, where = FAULTS[error.kind][0], error.where or programs.where()
             said = (str(error), error.fix, where, error.program)
             host.stop(launch.fault(error.kind, check, *said, **error.facts))
+        except (ArithmeticError, LookupError, TypeError, ValueError, MemoryError) as error:
+            # The compiler has accepted the kernel, so this is our limit, and no fault of its own.
+            host.refuse(f"this line of a Triton kernel ({describe(error)})", programs.where())
 
 
 def _scalar(value: Any, kind: Type) -> Value:

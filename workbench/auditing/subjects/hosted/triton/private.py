@@ -1,6 +1,7 @@
 """Every use of a private part of Triton: its launches, its autotuner and its front end."""
 
 import copy
+import functools
 import gc
 import inspect
 import os
@@ -80,7 +81,7 @@ class Runtime:
         yield interpreter.InterpretedFunction, "run", launch
         yield Autotuner, "run", tune
         drivers = triton.runtime.driver
-        yield drivers, "_active" if "_active" in vars(drivers) else "active", _Driver()
+        yield drivers, "_active" if "_active" in vars(drivers) else "active", _Driver(self._guarded)
 
     def _copy_of(self, original: Any, make: Callable[[Any], Any]) -> Any:
         if id(original) not in self._copies:
@@ -90,7 +91,7 @@ class Runtime:
         return self._copies[id(original)][1]
 
     def _copy_kernel(self, kernel: Any) -> Any:
-        ours = copy.copy(kernel) if isinstance(kernel, JITFunction) else _compilable(kernel)
+        ours = copy.copy(kernel if isinstance(kernel, JITFunction) else _compilable(kernel))
 
         def bind() -> Any:
             caches = ours.create_binder()
@@ -122,7 +123,7 @@ class Runtime:
             key = repr((source.fn.cache_key, source.signature, source.constants, options))
             if key not in self._modules:
                 try:
-                    self._modules[key] = read_module(_front_end(source, options | checks))
+                    self._modules[key] = _read(_front_end(source, options | checks))
                 except CompilationError as error:
                     if self.is_tuning and isinstance(error, CompileTimeAssertionFailure):
                         raise  # The autotuner passes over such a configuration.
@@ -171,6 +172,15 @@ class _Driver:
     """Answers what Triton and host code ask about the card."""
 
     utils = SimpleNamespace(get_device_properties=lambda _: dict(_PROPERTIES))
+
+    def __init__(self, guarded: Callable[[], Any]) -> None:
+        self._guarded = guarded
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        with self._guarded():
+            raise UnsupportedError(f"the {name} of Triton's driver")
 
     def get_current_target(self) -> Any:
         return _TARGET
@@ -221,6 +231,13 @@ def _front_end(source: Any, settings: dict[str, Any]) -> str:
     return str(module.str())
 
 
+def _read(text: str) -> Module:
+    try:
+        return read_module(text)
+    except (LookupError, ValueError) as error:
+        raise UnsupportedError(f"this kernel's IR in Triton {triton.__version__}") from error
+
+
 def _refusal(kernel: Any, error: Any) -> RefusedError:
     """Takes the line from the kernel's own error, and the reason from the innermost."""
     lines, first = inspect.getsourcelines(kernel.fn)
@@ -232,8 +249,9 @@ def _refusal(kernel: Any, error: Any) -> RefusedError:
     return RefusedError(kernel.__name__, why, where, isinstance(error, CompileTimeAssertionFailure))
 
 
-def _compilable(interpreted: Any) -> Any:
-    return JITFunction(interpreted.fn, **getattr(interpreted, "kwargs", {}))
+@functools.cache
+def _compilable(kernel: Any) -> Any:
+    return JITFunction(kernel.fn, **kernel.kwargs)
 
 
 @contextmanager
@@ -244,15 +262,12 @@ def _without_the_interpreter() -> Iterator[None]:
         raise UnsupportedError("Triton in a process where its interpreter has left it patched")
     with ExitStack() as undo:
         undo.enter_context(mock.patch.dict(os.environ, TRITON_INTERPRET="0"))
-        for function in [found for found in gc.get_referrers(kind) if type(found) is kind]:
-            name, own = function.fn.__name__, vars(function)
-            undo.callback(_become, function, kind, own)
-            _become(function, JITFunction, vars(_compilable(function)))
-            if getattr(tl.standard, name, None) is function and hasattr(tl.tensor, name):
-                undo.enter_context(mock.patch.object(tl.tensor, name, function))
+        functions = [found for found in gc.get_referrers(kind) if type(found) is kind]
+        for names in gc.get_referrers(*functions) if functions else ():
+            for name, value in list(names.items()) if type(names) is dict else ():
+                if type(value) is kind:
+                    undo.callback(names.__setitem__, name, value)
+                    names[name] = _compilable(value)
+                    if names is vars(tl.standard) and hasattr(tl.tensor, name):  # as in x.sum()
+                        undo.enter_context(mock.patch.object(tl.tensor, name, names[name]))
         yield
-
-
-def _become(instance: Any, kind: type, attributes: dict[str, Any]) -> None:
-    object.__setattr__(instance, "__class__", kind)
-    object.__setattr__(instance, "__dict__", attributes)

@@ -7,7 +7,7 @@ it. The others compute along, but touch no memory, and their results are dropped
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -40,6 +40,14 @@ ELEMENTS_AT_ONCE = 2**16
 _ALL = np.ones(1, bool)
 _NO_EFFECT = ("tt.print", "gpu.barrier", "ttg.barrier", "llvm.intr.assume")
 _PAD_WITH_NAN = [2]
+_ENDLESS = 2**24  # steps of a `for` loop, which only a wrong bound asks for
+_REDUCTIONS: dict[str, np.ufunc] = {  # in which the order does not matter
+    "arith.addi": np.add,
+    "arith.maxsi": np.maximum,
+    "arith.minsi": np.minimum,
+    "arith.maxnumf": np.fmax,
+    "arith.minnumf": np.fmin,
+}
 
 
 class Programs:
@@ -53,6 +61,7 @@ class Programs:
         self._numbers, self._deadline = np.zeros(1, int), math.inf
         self._operation = module.kernel.definition
         self._calls: list[tuple[Operation, Function]] = []
+        self._whiles: list[Operation] = []
         self._steps: dict[str, Callable[[Operation, Any, Value, Scope], Values]] = {
             "tt.get_program_id": self._program_id,
             "tt.get_num_programs": self._num_programs,
@@ -167,7 +176,9 @@ class Programs:
         index, end, step, *carried = given
         read = arithmetic.unsigned if operation.keyword == "unsigned" else np.asarray
         while (active := active & (read(index) < read(end))).any():
-            self._check_time(operation, active)
+            if time.process_time() > self._deadline:
+                left = np.where(active, (end.astype("f8") - index) / step, 0)
+                self._stop(operation, active, ends=bool(((left >= 0) & (left < _ENDLESS)).all()))
             results = self._region(operation.regions[0], [index, *carried], active, scope)
             index, carried = index + step, _merge(active, results, carried)
         return carried
@@ -175,20 +186,26 @@ class Programs:
     def _while(self, operation: Operation, given: Values, active: Value, scope: Scope) -> Values:
         before, body = operation.regions
         goes_on, *results = self._region(before, given, active, scope)
+        self._whiles.append(operation)
         while (active := active & goes_on).any():
-            self._check_time(operation, active)
+            if time.process_time() > self._deadline:
+                self._stop(operation, active, ends=False)
             carried = self._region(body, results, active, scope)
             goes_on, *passed = self._region(before, carried, active, scope)
             results = _merge(active, passed, results)
+        self._whiles.pop()
         return results
 
-    def _check_time(self, loop: Operation, active: Value) -> None:
-        if time.process_time() > self._deadline:
-            self._operation = loop
-            if self._module.waits and math.prod(self._grid) > 1:
-                raise UnsupportedError("a program that waits for a later one")
-            what = f"is still running after {self._timeout:g} s, and was stopped."
-            raise ProgramError("hang", what, FAULTS["hang"][2], self._first(active))
+    def _stop(self, loop: Operation, active: Value, ends: bool) -> NoReturn:
+        """Ends a loop that has run out of time. One that `ends` by itself is only slow."""
+        self._operation, seconds = loop, f"{self._timeout:g} s"
+        if ends and not self._whiles:
+            raise UnsupportedError(f"a loop that takes more than the timeout of {seconds}")
+        if self._module.waits and math.prod(self._grid) > 1:
+            raise UnsupportedError("a program that waits for a later one")
+        self._operation = self._whiles[-1] if ends else loop
+        what = f"is still running after {seconds}, and was stopped."
+        raise ProgramError("hang", what, FAULTS["hang"][2], self._first(active))
 
     def _assert(self, operation: Operation, given: Values, active: Value, _: Scope) -> Values:
         if (failing := active & ~given[0]).any():
@@ -205,8 +222,10 @@ class Programs:
 
     def _reduce(self, operation: Operation, given: Values, _: Value, scope: Scope) -> Values:
         """Folds the second half onto the first, as a warp does, which decides where a NaN goes."""
-        parts = _along_axis(operation, given)
-        if self._adds_floats(operation.regions[0]):
+        parts, only = _along_axis(operation, given), self._only_step(operation.regions[0])
+        if only in _REDUCTIONS and parts[0].dtype != bool:
+            return [_REDUCTIONS[only].reduce(parts[0], 0, parts[0].dtype)]
+        if only == "arith.addf":  # A card's order depends on its layout, so this sum is exact.
             return [arithmetic.rounded(parts[0].sum(0, dtype="f8"), operation.types[0].element)]
         while half := len(parts[0]) // 2:
             pairs = [*(x[:half] for x in parts), *(x[half:] for x in parts)]
@@ -216,7 +235,7 @@ class Programs:
     def _scan(self, operation: Operation, given: Values, _: Value, scope: Scope) -> Values:
         order = slice(None, None, -1 if "reverse = true" in operation.text else 1)
         parts, apart = [x[order] for x in _along_axis(operation, given)], 1
-        if self._adds_floats(operation.regions[0]):
+        if self._only_step(operation.regions[0]) == "arith.addf":
             parts = [arithmetic.rounded(parts[0].cumsum(0, "f8"), operation.types[0].element)]
             apart = len(parts[0])
         while apart < len(parts[0]):
@@ -234,15 +253,15 @@ class Programs:
         results = self._region(operation.regions[0], pairs, _ALL, scope)
         return [np.broadcast_to(x, shape) for x in results]
 
-    def _adds_floats(self, region: Region) -> bool:
-        """Whether it is a plain sum. A card's order depends on its layout, so ours is exact."""
+    def _only_step(self, region: Region) -> str:
+        """Names the operation, if the region does no more than apply one to its two values."""
         block = next(iter(region.values()))
         only, *rest = block.operations
         if len(rest) != 1 or len(block.parameters) != 2 or {*only.operands} != {*block.parameters}:
-            return False
+            return ""
         if only.name == "tt.call":
-            return self._adds_floats(self._module.functions[only.symbol].definition.regions[0])
-        return only.name == "arith.addf"
+            return self._only_step(self._module.functions[only.symbol].definition.regions[0])
+        return only.name if rest[0].operands == only.results else ""
 
     def _load(self, operation: Operation, given: Values, active: Value, _: Scope) -> Values:
         """A masked lane without `other` gets 0, as in the code that Triton makes for NVIDIA."""
