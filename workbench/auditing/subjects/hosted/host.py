@@ -2,6 +2,8 @@
 
 import builtins
 import importlib
+import itertools
+import operator
 import sys
 import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -94,6 +96,7 @@ class Host:
         self._namespaces: list[dict[str, Any]] = []
         self._tensors = CardTensors(self.memory, self.is_host_code, self._on_tensor_sent)
         self._replacements: list[tuple[Any, str, Any]] = [self._tensors.default_device()]
+        self._replaced: list[tuple[Any, str, Any]] = []
         self._undo: ExitStack | None = None
         self._stop: MisbehavedError | None = None
 
@@ -103,7 +106,7 @@ class Host:
         """Sets an attribute, or a key of a dictionary, whenever host code runs from now on."""
         self._replacements.append((owner, name, value))
         if self._undo:
-            _put(self._undo, owner, name, value)
+            self._replaced.append(_swap(owner, name, value))
 
     def replace_imported(self, module: Any, name: str, value: Any) -> None:
         """Replaces a module's attribute, also where adopted code has imported it by name."""
@@ -163,9 +166,9 @@ class Host:
         """Emulates a GPU inside. Raises MisbehavedError if a kernel fails, or is not emulated."""
         try:
             with ExitStack() as self._undo:
-                _put(self._undo, builtins, "__import__", self._importing(builtins.__import__))
-                for replacement in self._replacements:
-                    _put(self._undo, *replacement)
+                self._undo.callback(self._restore)
+                hook = (builtins, "__import__", self._importing(builtins.__import__))
+                self._replaced.extend(itertools.starmap(_swap, [hook, *self._replacements]))
                 if self.poses:
                     self._undo.enter_context(self._tensors)
                 yield
@@ -229,6 +232,10 @@ class Host:
     def close(self) -> None:
         for library in self._libraries.values():
             library.close()
+
+    def _restore(self) -> None:
+        while self._replaced:
+            _swap(*self._replaced.pop())
 
     def _importing(self, real: Callable[..., Any]) -> Callable[..., Any]:
         def hook(
@@ -317,18 +324,12 @@ def _package(namespace: Mapping[str, Any]) -> str:
     return str(namespace.get("__name__")).partition(".")[0]
 
 
-def _put(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
-    if isinstance(owner, dict):
-        before = owner.get(name, _ABSENT)
-        owner[name] = value
-        if before is _ABSENT:
-            undo.callback(owner.pop, name, None)
-        else:
-            undo.callback(owner.__setitem__, name, before)
-        return
-    before = vars(owner).get(name, _ABSENT)
-    setattr(owner, name, value)
-    if before is _ABSENT:
-        undo.callback(delattr, owner, name)
-    else:
-        undo.callback(setattr, owner, name, before)
+def _swap(owner: Any, name: str, value: Any) -> tuple[Any, str, Any]:
+    """Sets or removes an attribute, or a key of a dictionary. Returns the swap that undoes that."""
+    is_dict = isinstance(owner, dict)
+    before = (owner if is_dict else vars(owner)).get(name, _ABSENT)
+    if value is not _ABSENT:
+        (operator.setitem if is_dict else setattr)(owner, name, value)
+    elif before is not _ABSENT:
+        (operator.delitem if is_dict else delattr)(owner, name)
+    return owner, name, before

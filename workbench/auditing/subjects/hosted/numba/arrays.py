@@ -118,11 +118,10 @@ def on_device(host: Host, value: Any) -> NDArray[Any] | None:
     if isinstance(value, DeviceArray):
         return value.values
     if isinstance(value, torch.Tensor):
-        if value.requires_grad:
-            raise RuntimeError("Numba cannot take a tensor that requires grad; detach it first.")
-        if value.dtype is torch.bfloat16:
-            host.refuse("a Numba array of bfloat16")
-        return value.numpy()
+        try:
+            return value.numpy()  # As on a GPU, it raises for a tensor that requires grad.
+        except TypeError:
+            host.refuse(f"a Numba array of {value.dtype}")
     if not hasattr(value, "__cuda_array_interface__"):
         return None
     values = as_numpy(value)

@@ -47,7 +47,8 @@ class Launcher:
         self.seedings = SeedingLog()
         for name, stand_in in host_api.stand_ins(self._host).items():
             self._host.replace_imported(cuda, name, stand_in)
-            self._host.replace(cuda.api, name, stand_in)
+            if hasattr(cuda, f"{name}_like"):  # That calls it where both are defined.
+                self._host.replace(cuda.api, name, stand_in)
         for owner, name, stand_in in self._private_replacements():
             self._host.replace(owner, name, stand_in)
 
@@ -128,8 +129,9 @@ class Launcher:
         STATE["arguments"][: len(arguments.words)] = arguments.words
         STATE["launched_at"] = STATE["now"] = STATE["now"] + 1
         STATE["careful"], STATE["array_count"] = self._host.careful, len(arguments.arrays)
-        for bounds, array in zip(STATE["array_bounds"], arguments.arrays, strict=False):
-            bounds[:] = array.start, array.end
+        if self._host.careful and arguments.arrays:
+            bounds = [(array.start, array.end) for array in arguments.arrays]
+            STATE["array_bounds"][: len(bounds)] = bounds
         if STATE["noticed"]:
             STATE["notices"] = 0
         for name in ("site", "noticed", "drawn", "chosen_site", "seeding_site"):

@@ -47,11 +47,11 @@ def typed(signature: Any, emit: Emit) -> tuple[Any, Any]:
 
 
 def _fixed(signature: Any, emit: Emit) -> Any:
-    """Makes an intrinsic that has one signature, of up to two arguments."""
+    """Makes an intrinsic that has one signature, of up to two arguments, as a vote has."""
     definitions = [
         lambda _: typed(signature, emit),
-        lambda _, a: typed(signature, emit),
-        lambda _, a, b: typed(signature, emit),
+        lambda _, predicate: typed(signature, emit),
+        lambda _, mask, predicate: typed(signature, emit),
     ]
     return intrinsic(definitions[len(signature.args)])
 
@@ -260,7 +260,7 @@ def _as_shuffled(value: Any) -> Any:
     return value if value in _NUMBERS else types.int32
 
 
-def _shuffle(source_of: Emit) -> Any:
+def _shuffle(value: Any, source_of: Emit) -> Any:
     """`source_of` is given the lane and the operand. A lane outside the warp means one's own."""
 
     def emit(builder: Builder, mask: Any, value: Any, operand: Any) -> Any:
@@ -269,11 +269,8 @@ def _shuffle(source_of: Emit) -> Any:
         source = builder.select(builder.icmp_unsigned("<", source, WORD(WARP)), source, lane)
         return builder.from_word(_exchange(builder, mask, value, source)[0], value.type)
 
-    def define(_: Any, mask: Any, value: Any, delta: Any) -> Any:
-        kind = _as_shuffled(value)
-        return typed(kind(types.uint32, kind, types.int64), emit)
-
-    return intrinsic(define)
+    kind = _as_shuffled(value)
+    return typed(kind(types.uint32, kind, types.int64), emit)
 
 
 @intrinsic
@@ -347,10 +344,10 @@ FUNCTIONS = {
     "any_sync": _warp_vote(types.boolean, _any),
     "eq_sync": _warp_vote(types.boolean, _unanimous),
     "ballot_sync": _warp_vote(types.int32, lambda builder, votes, _: builder.trunc(votes, _INT)),
-    "shfl_sync": _shuffle(lambda _, lane, source: source),
-    "shfl_up_sync": _shuffle(Builder.sub),
-    "shfl_down_sync": _shuffle(Builder.add),
-    "shfl_xor_sync": _shuffle(Builder.xor),
+    "shfl_sync": intrinsic(lambda _, mask, value, src_lane: _shuffle(value, lambda _, own, n: n)),
+    "shfl_up_sync": intrinsic(lambda _, mask, value, delta: _shuffle(value, Builder.sub)),
+    "shfl_down_sync": intrinsic(lambda _, mask, value, delta: _shuffle(value, Builder.add)),
+    "shfl_xor_sync": intrinsic(lambda _, mask, value, lane_mask: _shuffle(value, Builder.xor)),
     "match_any_sync": _match_any,
     "match_all_sync": _match_all,
 }

@@ -124,6 +124,7 @@ def _run_blocks(state: Any) -> int:
         for number in range(state.block_size):
             thread = state.threads[number]
             thread.status, thread.wrote = READY, 0
+        in_warps = 0
         while True:
             for number in range(state.block_size):
                 thread = state.threads[number]
@@ -131,10 +132,13 @@ def _run_blocks(state: Any) -> int:
                     state.thread, state.line, state.wrote = number, thread.line, thread.wrote
                     _switch(state.scheduler, thread.context)
                     thread.line, thread.wrote = state.line, state.wrote
+                    in_warps += thread.status == IN_WARP
                     if state.site:
                         return 0
             state.now += 1
-            if not _release_warps(state) and not _release_barrier(state):
+            released = _release_warps(state) if in_warps else 0
+            in_warps -= released
+            if not released and not _release_barrier(state):
                 break
         if state.notices[DIVERGED].site:
             break
@@ -142,9 +146,12 @@ def _run_blocks(state: Any) -> int:
 
 
 @register_jitable
-def _release_warps(state: Any) -> bool:
-    """Completes the warp operations whose lanes have all come, or ended, or do not exist."""
-    released = False
+def _release_warps(state: Any) -> int:
+    """Completes the warp operations whose lanes have all come, or ended, or do not exist.
+
+    Returns how many threads may go on.
+    """
+    released = 0
     for number in range(state.block_size):
         leader = state.threads[number]
         if leader.status != IN_WARP:
@@ -179,7 +186,7 @@ def _release_warps(state: Any) -> bool:
                 thread.result = thread.value
                 who = state.block_number * state.block_size + first + lane
                 notice(state, ABSENT_LANE, thread.site, who, (0, 0), thread.source)
-            thread.status, thread.present, released = READY, present, True
+            thread.status, thread.present, released = READY, present, released + 1
             if thread.mask:
                 thread.warp_met_at = state.now
     return released
