@@ -16,6 +16,7 @@ from workbench.cuda.nvidia_files import find_header
 from workbench.cuda.source.compiler import CompileError, compile_error, run_tool
 from workbench.cuda.source.program import (
     ATTRIBUTES,
+    Outline,
     Program,
     Token,
     closing,
@@ -64,6 +65,7 @@ _REFUSED = {
     r"(nvcuda|wmma) ::": "tensor cores (wmma)",
     r"__nv_(fp[468]|cvt_)\w+ .*": "8-bit floats, and smaller ones",
     r"(tex[123]D\w*|surf[123]D\w*|cudaTextureObject_t) .*": "textures and surfaces",
+    r"(texture|surface) <": "textures and surfaces",
     r"curandState(Mtgp32|Sobol|ScrambledSobol)\w* .*": "a generator that the host must set up",
     r"(clock|clock64) \(": "the GPU's clock",
     r"(this_grid|this_cluster|coalesced_threads) \(": "a group other than a block or a tile",
@@ -71,6 +73,14 @@ _REFUSED = {
 _LIBRARY = {"malloc", "free", "memcpy", "memset", "printf"}
 _HOST_FUNCTIONS = {"rand", "srand", "drand48", "random", "time", "exit", "abort", "calloc"}
 _STANDARD_HEADERS = {"algorithm", "array", "functional", "numeric", "tuple", "initializer_list"}
+
+
+class RefusedError(CompileError):
+    """The source uses something that a GPU has, and the emulator lacks."""
+
+    def __init__(self, message: str, what: str) -> None:
+        super().__init__(message)
+        self.what = what
 
 
 def build_program(program: Program) -> Path:
@@ -156,14 +166,15 @@ def _explained(log: str, program: Program) -> CompileError:
         r"__|atomic|cu(da|rand)?[A-Z_]|(erf|normcdf|r?norm|cyl_)\w*f?$", unknown[1]
     ):
         note = f"If '{unknown[1]}' is part of CUDA and its header is included, it is not emulated."
-        return CompileError(f"{message}\n{note}")
+        return RefusedError(f"{message}\n{note}", f"'{unknown[1]}'")
     note = f"These headers were not found (see -I): {', '.join(program.missing_headers)}."
     return CompileError(f"{message}\n{note}" if program.missing_headers else message)
 
 
 def _link_error(log: str) -> CompileError:
     if "relocation truncated" in log:
-        return CompileError("Its __device__ variables are too large: the emulator's limit is 2 GB.")
+        message = "Its __device__ variables are too large: the emulator's limit is 2 GB."
+        return RefusedError(message, "over 2 GB of __device__ variables")
     if missing := re.search(r"undefined reference to `(.*)'", log):
         return CompileError(f"{missing[1]} is declared, but this file does not define it.")
     return CompileError(f"It does not link:\n{log.strip()[:2000]}")
@@ -172,7 +183,7 @@ def _link_error(log: str) -> CompileError:
 def translate(program: Program) -> str:
     """Turns device code into C++ for the emulator, or refuses it by name."""
     tokens = program.tokens
-    _refuse(program, tokens)
+    require_emulated(program.outline, tokens)
     headers = [f"<{name}>" for name in program.libraries if name in _STANDARD_HEADERS]
     headers *= "std" in program.words
     if "math_constants.h" in program.libraries:
@@ -180,28 +191,31 @@ def translate(program: Program) -> str:
     headers += [f'"{name}"' for name in program.float16_headers]
     if "cooperative_groups" in program.words:
         headers.append('"groups.h"')
-    entries = ", ".join(f"WB_ENTRY(::{entry.name})" for entry in program.entries)
+    entries = "".join(f"WB_ENTRY(::{entry.name}), " for entry in program.entries)
+    variables = "".join(f"wb::variable(::{name}), " for name in program.variables)
     return (
         "".join(f"#include {header}\n" for header in headers)
         + program.text(
             [*_renamed(tokens), *_shared(tokens), *_guarded(program), *_empty_loops(tokens)]
         )
-        + f'\n#line 1 "{ENTRY_FILE}"\nconst wb::Entry wb::entries[2] = {{{entries}}};\n'
+        + f'\n#line 1 "{ENTRY_FILE}"\nwb::Entry wb::entries[] = {{{entries}{{}}}};\n'
+        + f"const wb::Variable wb::variables[] = {{{variables}{{}}}};\n"
     )
 
 
-def _refuse(program: Program, tokens: list[Token]) -> None:
+def require_emulated(outline: Outline, tokens: list[Token]) -> None:
+    """Raises an error at the first of these tokens that the emulator cannot run."""
     refused = re.compile("|".join(f"(?P<_{n}>{pattern})" for n, pattern in enumerate(_REFUSED)))
-    own = {found.name for found in program.outline.definitions}
-    for before, token, after in zip(tokens, tokens[1:], tokens[2:], strict=False):
-        what = None
+    own = {found.name for found in outline.definitions}
+    for before, token, after in zip([*tokens[-1:], *tokens], tokens, tokens[1:], strict=False):
+        problem = f"'{token.text}' is not emulated on the CPU"
         if found := refused.fullmatch(f"{token.text} {after.text}"):
             what = list(_REFUSED.values())[int(str(found.lastgroup)[1:])]
-        elif token.text in _HOST_FUNCTIONS - own and _is_call(before, after):
+            message = outline.error(token, f"{problem}: {what}")
+            raise RefusedError(message, f"'{token.text}' ({what})")
+        if token.text in _HOST_FUNCTIONS - own and _is_call(before, after):
             what = "a host function, which no GPU has either"
-        if what:
-            problem = f"'{token.text}' is not emulated on the CPU: {what}"
-            raise CompileError(program.outline.error(token, problem))
+            raise CompileError(outline.error(token, f"{problem}: {what}"))
 
 
 def _is_call(before: Token, after: Token) -> bool:
@@ -229,17 +243,13 @@ def _empty_loops(tokens: list[Token]) -> Iterator[tuple[Token, str]]:
 
 
 def _guarded(program: Program) -> Iterator[tuple[Token, str]]:
-    """Puts a gap after each `__device__` array, where an overrun shows."""
+    """Puts a gap after each `__device__` and `__constant__` array, where an overrun shows."""
     for found in program.kept:
         words = found.words
         plain = not {"{", "=", "extern", "template", "__shared__"} & set(words)
-        if (
-            plain
-            and "__device__" in words
-            and "[" in words
-            and "(" not in words[: words.index("[")]
-        ):
-            yield found.tokens[words.index("__device__")], "WB_IN_ORDER"
+        spaces = [token for token in found.tokens if token.text in ("__device__", "__constant__")]
+        if plain and spaces and "[" in words and "(" not in words[: words.index("[")]:
+            yield spaces[0], "WB_IN_ORDER"
             yield found.tokens[-1], f"; WB_IN_ORDER wb::Gap wb_gap_{found.tokens[0].start};"
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from workbench.core.errors import DeviceError, InputError
+from workbench.core.findings import Where
 from workbench.core.scratch import ScratchFolder
 from workbench.cuda.nvidia_files import include_folders
 from workbench.cuda.toolchain import working_compiler
@@ -46,6 +47,12 @@ _LIBRARIES = r"[\w/]+$|(torch|ATen|c10|pybind11|thrust|cub|sys)/|cuda|curand|dev
 
 class CompileError(InputError):
     """The user's source does not compile. Each error is a line `file:line: error: text`."""
+
+    @property
+    def where(self) -> Where:
+        """The place of the first error."""
+        found = re.search(r"(?m)^(.+):(\d+): error: ", str(self))
+        return Where(found[1], int(found[2])) if found else Where()
 
 
 def limited(command: Sequence[str | Path]) -> list[str | Path]:

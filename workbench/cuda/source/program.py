@@ -56,6 +56,7 @@ class Definition:
     namespace: str
     name_at: int | None
     """The index of its name, if it is a function with a body."""
+    has_c_linkage: bool
 
     @property
     def name(self) -> str:
@@ -77,6 +78,17 @@ class Definition:
         return [declared_name(part).text for part in split_at_commas(inside) if part]
 
     @property
+    def variable_names(self) -> list[str]:
+        """The `__device__` and `__constant__` variables that it defines, with their namespace."""
+        outer = _outermost(self.tokens)
+        words = {token.text for token in outer}
+        is_plain = not words & {"extern", "template", "typedef", "__shared__", "constexpr"}
+        in_memory = words & {"__device__", "__constant__", "__managed__"}
+        if not (is_plain and in_memory) or _function_name(self.tokens) is not None:
+            return []
+        return [self.namespace + declared_name(part).text for part in split_at_commas(outer)]
+
+    @property
     def most_threads(self) -> int | None:
         found = re.search(
             r"__launch_bounds__ [( ]+(\d{1,9}) [,)]", " ".join(self.words[: self.name_at])
@@ -91,17 +103,22 @@ class Outline:
         self.text = text
         tokens = tokenize(text)
         self._require_balance(tokens)
-        self.definitions = list(_definitions(tokens, ""))
+        self.definitions = list(_definitions(tokens, "", in_extern_c=False))
         self.kernels = [found for found in self.definitions if found.is_kernel]
 
-    def needed_by(self, kernels: Iterable[Definition]) -> list[Definition]:
+    def is_unmangled(self, kernel: Definition) -> bool:
+        """Whether it, or an earlier declaration of it, is `extern "C"`."""
+        declared = (found for found in self.definitions if found.has_c_linkage)
+        return any({kernel.name, "__global__"} <= set(found.words) for found in declared)
+
+    def needed_by(self, kernels: Iterable[Definition], without: Sequence[Definition]) -> list[Definition]:
         """Those kernels, the functions that they can reach, and the device's declarations."""
         functions: dict[str, list[Definition]] = {}
         kept = list(kernels)
         for found in self.definitions:
             if found.name and not found.is_kernel:
                 functions.setdefault(found.name, []).append(found)
-            elif not found.name and not _is_for_the_host(found):
+            elif not found.name and not _is_for_the_host(found) and found not in without:
                 kept.append(found)
         for found in kept:  # It grows as we go.
             if found.name or not _is_prototype(found):
@@ -177,23 +194,33 @@ def declared_name(tokens: list[Token]) -> Token:
     return next((t for t in reversed(tokens[:end]) if t.text.isidentifier()), tokens[0])
 
 
-def _definitions(tokens: list[Token], namespace: str) -> Iterator[Definition]:
+def _outermost(tokens: list[Token]) -> list[Token]:
+    """Leaves out attributes, and all that is inside brackets."""
+    kept, at = [], 0
+    while at < len(tokens):
+        kept += [tokens[at]] * (tokens[at].text not in {*ATTRIBUTES, "(", "{"})
+        at = closing(tokens, at) + 1 if tokens[at].text in _CLOSERS else at + 1
+    return kept
+
+
+def _definitions(tokens: list[Token], namespace: str, in_extern_c: bool) -> Iterator[Definition]:
     start = at = 0
     while at < len(tokens):
         text, end = tokens[at].text, at
         if text in _CLOSERS:
             end = closing(tokens, at)
         head = [token.text for token in tokens[start:at]] if text == "{" else []
+        is_c = in_extern_c or any(token.text == '"C"' for token in tokens[start : start + 3])
         if "namespace" in head[:2] or (head[:1] == ["extern"] and len(head) == 2):
             inner = "".join(head[head.index("namespace") + 1 :]) if "namespace" in head else ""
-            yield from _definitions(tokens[at + 1 : end], namespace + (inner and f"{inner}::"))
+            yield from _definitions(tokens[at + 1 : end], namespace + (inner and f"{inner}::"), is_c)
             start = end + 1
         elif head and (name_at := _function_name(tokens[start:at])) is not None:
             is_named = "operator" not in head and head[name_at - 1] not in ("::", "~")
-            yield Definition(tokens[start : end + 1], namespace, name_at if is_named else None)
+            yield Definition(tokens[start : end + 1], namespace, name_at if is_named else None, is_c)
             start = end + 1
         elif text == ";":
-            yield Definition(tokens[start : end + 1], namespace, None)
+            yield Definition(tokens[start : end + 1], namespace, None, is_c)
             start = end + 1
         at = end + 1
 
@@ -234,16 +261,30 @@ class Entry:
 
 
 class Program:
-    """A file's device code, cut down to what the kernels that will run can reach."""
+    """A file's device code, cut down to what the kernels that will run can reach.
 
-    def __init__(self, outline: Outline, libraries: Sequence[str], entries: list[Entry]) -> None:
+    Where host code runs, it can reach the `variables`. The definitions in `without` are left out.
+    """
+
+    def __init__(
+        self,
+        outline: Outline,
+        libraries: Sequence[str],
+        entries: list[Entry],
+        has_host_code: bool = False,
+        without: Sequence[Definition] = (),
+    ) -> None:
         self.outline, self.libraries, self.entries = outline, libraries, entries
-        needed = outline.needed_by(entry.definition for entry in entries)
+        needed = outline.needed_by((entry.definition for entry in entries), without)
         # Code written for NVRTC declares these for itself, and not always as the C library does.
         self.kept = [found for found in needed if not _declares_a_standard_type(found)]
         self.words = {word for found in self.kept for word in found.words}
         self.missing_headers = [name for name in libraries if not is_a_library_header(name)]
-        self._require_constants()
+        self.variables: list[str] = []
+        if has_host_code:
+            self.variables = [name for found in self.kept for name in found.variable_names]
+        else:
+            self._require_constants()
 
     @property
     def tokens(self) -> list[Token]:

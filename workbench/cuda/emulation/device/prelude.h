@@ -25,21 +25,34 @@
 #endif
 
 namespace wb {
+// An argument that is larger than its slot comes after all slots. The slot then says at which word.
 template <class T>
-WB_UNWATCHED T argument(const u64* slot) {
-    T value;
-    __builtin_memcpy((void*)&value, slot, sizeof value < 8 ? sizeof value : 8);
-    return value;
+WB_UNWATCHED T argument(const u64* slots, size number) {
+    alignas(T) char value[sizeof(T)];
+    __builtin_memcpy(value, slots + (sizeof(T) > 8 ? slots[number] : number), sizeof(T));
+    return *(T*)value;
 }
 
 template <class... T, size... I>
 void call(void (*kernel)(T...), const u64* slots, std::index_sequence<I...>) {
-    kernel(argument<T>(slots + I)...);
+    kernel(argument<T>(slots, I)...);
 }
 
 template <class... T>
 void call(void (*kernel)(T...), const u64* slots) {
     call(kernel, slots, std::index_sequence_for<T...>());
+}
+
+template <class... T>
+WB_UNWATCHED int measure(void (*)(T...), int* out) {
+    ((*out++ = sizeof(T)), ...);
+    return sizeof...(T);
+}
+
+template <class T>
+constexpr Variable variable(T& whole) {
+    using One = std::remove_all_extents_t<T>;
+    return {&whole, sizeof whole, Element<One>::kind, Element<One>::bytes, std::is_const_v<One>};
 }
 
 // A __shared__ declaration is rewritten into a call of this. Its lambda makes each one unique.
@@ -55,7 +68,8 @@ WB_UNWATCHED T& shared(Declaration, const char* name) {
 
 #define WB_ENTRY(...)                                           \
     {[](const wb::u64* slots) { wb::call(__VA_ARGS__, slots); }, \
-     [](int* out) { wb::describe(__VA_ARGS__, out); }}
+     [](int* out) { wb::describe(__VA_ARGS__, out); },           \
+     [](int* out) { return wb::measure(__VA_ARGS__, out); }}
 
 // The device's own versions of the C library. The build renames a kernel's calls to these.
 WB_CALL void* wb_malloc(size_t bytes) { return wb::allocate(bytes); }

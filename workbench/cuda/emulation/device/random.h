@@ -13,6 +13,17 @@
 #define curand_normal2 nvidia_curand_normal2
 #define curand_normal4 nvidia_curand_normal4
 #define curand_normal_double nvidia_curand_normal_double
+#define curand_normal2_double nvidia_curand_normal2_double
+#define curand_normal4_double nvidia_curand_normal4_double
+#define curand_uniform4_double nvidia_curand_uniform4_double
+#define curand_log_normal nvidia_curand_log_normal
+#define curand_log_normal2 nvidia_curand_log_normal2
+#define curand_log_normal4 nvidia_curand_log_normal4
+#define curand_log_normal_double nvidia_curand_log_normal_double
+#define curand_poisson nvidia_curand_poisson
+#define skipahead nvidia_skipahead
+#define skipahead_sequence nvidia_skipahead_sequence
+#define skipahead_subsequence nvidia_skipahead_subsequence
 #include <curand_kernel.h>
 #undef curand_init
 #undef curand
@@ -25,6 +36,17 @@
 #undef curand_normal2
 #undef curand_normal4
 #undef curand_normal_double
+#undef curand_normal2_double
+#undef curand_normal4_double
+#undef curand_uniform4_double
+#undef curand_log_normal
+#undef curand_log_normal2
+#undef curand_log_normal4
+#undef curand_log_normal_double
+#undef curand_poisson
+#undef skipahead
+#undef skipahead_sequence
+#undef skipahead_subsequence
 
 namespace wb {
 // What each function returns when the generator's word is `word`.
@@ -65,9 +87,9 @@ WB_CALL void curand_init(wb::u64 seed, wb::u64 subsequence, wb::u64 offset, Stat
 }
 
 #define WB_DRAW(name, ...)                                                            \
-    template <class State> WB_CALL auto name(State* state) {                          \
+    template <class State, class... T> WB_CALL auto name(State* state, T... more) {   \
         wb::note_draw(state, sizeof *state);                                          \
-        const auto drawn = nvidia_##name(state);                                      \
+        const auto drawn = nvidia_##name(state, more...);                             \
         [[maybe_unused]] const auto pick = [&](auto one) { return wb::or_chosen(#name, state, one); }; \
         return std::remove_const_t<decltype(drawn)>{__VA_ARGS__};                     \
     }
@@ -81,3 +103,18 @@ WB_DRAW(curand_normal, drawn)
 WB_DRAW(curand_normal2, drawn)
 WB_DRAW(curand_normal4, drawn)
 WB_DRAW(curand_normal_double, drawn)
+WB_DRAW(curand_normal2_double, drawn)
+WB_DRAW(curand_normal4_double, drawn)
+WB_DRAW(curand_uniform4_double, drawn)
+WB_DRAW(curand_log_normal, drawn)
+WB_DRAW(curand_log_normal2, drawn)
+WB_DRAW(curand_log_normal4, drawn)
+WB_DRAW(curand_log_normal_double, drawn)
+WB_DRAW(curand_poisson, drawn)
+
+#define WB_SKIP(name)                                                   \
+    template <class State> WB_CALL void name(wb::u64 count, State* state) { \
+        wb::touch(state, sizeof *state, wb::WRITE);                     \
+        nvidia_##name(count, state);                                    \
+    }
+WB_SKIP(skipahead) WB_SKIP(skipahead_sequence) WB_SKIP(skipahead_subsequence)

@@ -16,8 +16,17 @@ typedef decltype(sizeof 0) size;
 struct Entry {
     void (*run)(const u64* arguments);
     void (*describe)(int* out);
+    int (*measure)(int* out);  // Gives each parameter's size, and returns how many there are.
+    size static_shared_bytes;  // of the arrays that it has reached so far
 };
-extern const Entry entries[2];  // the sampling kernel, and the set-up kernel if there is one
+extern Entry entries[];
+
+// A __device__ or __constant__ variable that host code may ask for.
+struct Variable {
+    const volatile void* at;
+    u64 bytes, kind, number_bytes, is_const;
+};
+extern const Variable variables[];
 
 enum Access { READ, WRITE, ATOMIC };
 void touch(const volatile void* at, size bytes, Access);

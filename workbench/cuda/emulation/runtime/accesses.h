@@ -20,6 +20,14 @@ inline void astray(const char* at, Access access, const void* call) {
     fail("pointer", "\"address\":%zu,\"writes\":%d", size(at), access != READ);
 }
 
+__attribute__((noinline, cold))
+inline void beyond_the_copy(Loan& loan, const char* at, size bytes, Access access) {
+    ask_for(&loan - loans, at, bytes);
+    if (!loan.bytes) fail("freed", "\"writes\":%d", access != READ);
+    const size offset = at - loan.begin;
+    if (offset >= loan.bytes || bytes > loan.bytes - offset) outside(loan, at, bytes, access);
+}
+
 inline const Gap* gaps;
 Gap::Gap() : next(gaps) { gaps = this; }
 
@@ -30,9 +38,17 @@ WB_CALL void check(const volatile void* address, size bytes, Access access, cons
         Region& region = regions[slot];
         const size offset = at - region.begin;
         if (offset >= region.bytes || bytes > region.bytes - offset) outside(region, at, bytes, access);
-        if (&region == heap && !(in_use[offset] && in_use[offset + bytes - 1]))
+        if (&region == heap && !(books->in_use[offset] && books->in_use[offset + bytes - 1]))
             outside(region, at, bytes, access);
         if (careful) watch(region, offset, bytes, access, call);
+    } else if (slot - SLOTS < LOANS && card_file >= 0) {
+        Loan& loan = loans[slot - SLOTS];
+        const size offset = at - loan.begin;
+        if (offset < loan.terms.low || offset >= loan.terms.high || bytes > loan.terms.high - offset)
+            beyond_the_copy(loan, at, bytes, access);
+        if (bytes == 1 && loan.terms.is_not_bytes) fail("bytewise", "\"name\":\"%s\"", loan.name);
+        if (access != READ) current->has_written = true;
+        if (careful) watch(loan, at - loan.begin, bytes, access, call);
     } else if (at >= &__executable_start && at + bytes <= &_end) {
         for (const Gap* gap = gaps; gap; gap = gap->next)
             if (size(at + bytes - 1 - (const char*)gap) < sizeof *gap) fail("global-overflow", "");

@@ -18,6 +18,14 @@ inline void transfer(bool out, void* data, size bytes) {
     }
 }
 
+inline u64 next() {
+    u64 word;
+    transfer(false, &word, sizeof word);
+    return word;
+}
+
+[[noreturn]] void serve_forever();
+
 inline void reply(const void* data, size bytes) {
     u64 lengths[2] = {events_length, bytes};
     transfer(true, lengths, sizeof lengths);
@@ -71,7 +79,7 @@ inline void fail(const char* kind, const char* fields, ...) {
         describe_event(kind, fields, values);
     }
     reply(nullptr, 0);
-    _exit(0);
+    serve_forever();  // The workbench may still want the values of the variables.
 }
 
 __attribute__((format(printf, 2, 3), cold))
@@ -90,9 +98,9 @@ inline u64 request_number;
         if (told != request_number) told = request_number, record(__VA_ARGS__); \
     } while (0)
 
-inline void* map(size bytes, void* at = nullptr) {
-    const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (at ? MAP_FIXED : 0);
-    void* got = mmap(at, bytes ? bytes : 1, PROT_READ | PROT_WRITE, flags, -1, 0);
+inline void* map(size bytes, void* at = nullptr, int file = -1, size offset = 0) {
+    const int flags = (file < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED) | MAP_NORESERVE | (at ? MAP_FIXED : 0);
+    void* got = mmap(at, bytes ? bytes : 1, PROT_READ | PROT_WRITE, flags, file, file < 0 ? 0 : offset);
     if (got == MAP_FAILED) fail("no-memory", "\"bytes\":%zu", bytes);
     return got;
 }

@@ -26,22 +26,17 @@ uint3 block_shape asm("blockDim"), grid_shape asm("gridDim");
 #include "threads.h"
 #include "regions.h"
 #include "races.h"
+#include "loans.h"
 #include "accesses.h"
 #include "generators.h"
 
 namespace wb {
 
-enum Request { DESCRIBE, ALLOCATE, UPLOAD, DOWNLOAD, LAUNCH };
+enum Request { DESCRIBE, ALLOCATE, UPLOAD, DOWNLOAD, LAUNCH, MEASURE, LIST, JOIN, LEND };
 constexpr int UNWRITTEN = 0xA5, TICK_MS = 50;
 
 u64 timeout_ms;
 volatile bool launching;
-
-u64 next() {
-    u64 word;
-    transfer(false, &word, sizeof word);
-    return word;
-}
 
 // Ticks count this process's own CPU time, so a busy machine is not taken for a hang.
 void on_tick(int) {
@@ -92,7 +87,7 @@ void launch() {
     const u64* words = (u64*)asked.fit(asked_bytes);
     transfer(false, asked.data, asked_bytes);
 
-    kernel = entries[plan.entry].run;
+    entry = &entries[plan.entry];
     grid_shape = {unsigned(plan.grid[0]), unsigned(plan.grid[1]), unsigned(plan.grid[2])};
     block_shape = {unsigned(plan.block[0]), unsigned(plan.block[1]), unsigned(plan.block[2])};
     dynamic_shared_is_given = plan.shared_is_given, dynamic_shared_bytes = plan.shared;
@@ -120,20 +115,29 @@ void launch() {
 
 void serve(u64 request) {
     if (request == LAUNCH) return launch();
+    static int numbers[1 + 3 * 4096];
     if (request == DESCRIBE) {
-        static int types[1 + 3 * 4096];
-        entries[next()].describe(types);
-        return reply(types, (1 + 3 * types[0]) * sizeof(int));
+        entries[next()].describe(numbers);
+        return reply(numbers, (1 + 3 * numbers[0]) * sizeof(int));
     }
+    if (request == MEASURE) return reply(numbers, entries[next()].measure(numbers) * sizeof(int));
+    if (request == LIST) return reply(variables, next() * sizeof(Variable));
+    if (request == JOIN) return card_file = next(), open_heap(), reply(nullptr, 0);
+    if (request == LEND) return heap_limit = next(), receive_loans();  // A launch follows, and replies.
     if (request == ALLOCATE) {
         struct { u64 kind, bytes, element; char name[64]; } wanted;
         transfer(false, &wanted, sizeof wanted);
         const Region& region = add_region(Region::Kind(wanted.kind), wanted.name, wanted.bytes, wanted.element);
         return reply(&region.begin, sizeof region.begin);
     }
-    const Region& region = regions[(next() >> SLOT_BITS) - FIRST_SLOT];
-    if (request == UPLOAD) transfer(false, region.begin, region.bytes);
-    reply(region.begin, request == DOWNLOAD ? region.bytes : 0);
+    struct { void* at; size bytes; } span;
+    transfer(false, &span, sizeof span);
+    if (request == UPLOAD) transfer(false, span.at, span.bytes);
+    reply(span.at, request == DOWNLOAD ? span.bytes : 0);
+}
+
+void serve_forever() {
+    for (;;) ++request_number, serve(next());
 }
 
 // Before the kernel's own constructors, which may already have something to report.
@@ -147,6 +151,4 @@ __attribute__((constructor(101))) void start() {
 
 }  // namespace wb
 
-int main() {
-    for (;;) ++wb::request_number, wb::serve(wb::next());
-}
+int main() { wb::serve_forever(); }

@@ -58,6 +58,11 @@ void forget_visits(Region& region, size offset, size bytes) {
         memset(region.cells + offset / grain(region), 0, (bytes / grain(region) + 1) * sizeof(Cell));
 }
 
+inline void drop_visits(Region& region) {
+    if (region.cells) munmap(region.cells, region.cell_bytes);
+    region.cells = nullptr;
+}
+
 __attribute__((noinline))
 inline void watch(Region& region, size offset, size bytes, Access access, const void* call) {
     settle_write();
@@ -69,7 +74,8 @@ inline void watch(Region& region, size offset, size bytes, Access access, const 
     if (offset + bytes > WATCHED_BYTES) return;
     if (!region.cells) {
         const size most = region.kind == Region::DYNAMIC_SHARED ? opt_in_limit : region.bytes;
-        region.cells = (Cell*)map(((most < WATCHED_BYTES ? most : WATCHED_BYTES) / step + 2) * sizeof(Cell));
+        region.cell_bytes = ((most < WATCHED_BYTES ? most : WATCHED_BYTES) / step + 2) * sizeof(Cell);
+        region.cells = (Cell*)map(region.cell_bytes);
     }
     const Visit visit = {now, thread_number(), unsigned(size(call))};
     if (bytes < step) return;  // Neighbours may own the other bytes of the cell.

@@ -6,8 +6,8 @@ extern "C" char __executable_start, __data_start, _end;
 
 namespace wb {
 
-constexpr size SLOT_BITS = 38, FIRST_SLOT = 64, SLOTS = 128;
-constexpr size SHARED_LIMIT = 48 << 10, HEAP_LIMIT = 8 << 20;  // a GPU's defaults
+constexpr size SLOT_BITS = 38, FIRST_SLOT = 8, SLOTS = 128;
+constexpr size SHARED_LIMIT = 48 << 10;  // a GPU's default
 constexpr size HEAP_SPAN = 128 << 20, HEAP_GAP = 32;
 
 struct Visit { unsigned time, thread, call; };
@@ -19,11 +19,13 @@ struct Region {
     size bytes, element;
     char name[64];
     Cell* cells;  // the race detector's
+    size cell_bytes;
 };
 
 inline Region regions[SLOTS], globals, *heap, *dynamic;
-inline size region_count, static_shared_bytes, dynamic_shared_bytes, opt_in_limit;
+inline size region_count, dynamic_shared_bytes, opt_in_limit;
 inline bool dynamic_shared_is_given;
+inline int card_file = -1;  // with host code, what all its modules' processes share
 
 inline Region& add_region(Region::Kind kind, const char* name, size bytes, size element) {
     if (region_count == SLOTS) fail("no-memory", "\"bytes\":%zu", bytes);
@@ -34,6 +36,7 @@ inline Region& add_region(Region::Kind kind, const char* name, size bytes, size 
 }
 
 inline void share_out() {
+    const size static_shared_bytes = entry->static_shared_bytes;
     const size needed = static_shared_bytes + dynamic_shared_bytes;
     if (static_shared_bytes > SHARED_LIMIT) fail("shared-limit", "\"bytes\":%zu", static_shared_bytes);
     if (needed > opt_in_limit) fail("opt-in-limit", "\"bytes\":%zu,\"limit\":%zu", needed, opt_in_limit);
@@ -41,9 +44,7 @@ inline void share_out() {
 }
 
 void* shared_array(const char* name, size bytes, size element) {
-    // Two kernels' arrays are never in use together.
-    static void (*owner)(const u64*);
-    static_shared_bytes = (owner == kernel ? static_shared_bytes : 0) + bytes, owner = kernel;
+    entry->static_shared_bytes += bytes;
     share_out();
     return add_region(Region::SHARED, name, bytes, element).begin;
 }
@@ -55,27 +56,38 @@ void* dynamic_shared(const char* name, size element) {
 }
 
 // The device heap. `in_use` has a byte for each of its own; a gap parts the blocks.
-inline bool* in_use;
-inline size heap_top = HEAP_GAP, heap_used;
+struct Books {
+    bool in_use[HEAP_SPAN];
+    size taken, used;
+    char* free_blocks[64];
+};
+inline Books* books;
+inline size heap_limit = 8 << 20;  // a GPU's default
 struct Header { size bytes; char* next_free; };
-inline char* free_blocks[64];
+
+inline void open_heap() {
+    heap = &add_region(Region::HEAP, "heap", HEAP_SPAN, 4);
+    map(HEAP_SPAN, heap->begin, card_file);
+    books = (Books*)map(sizeof *books, nullptr, card_file, HEAP_SPAN);
+}
 
 inline int size_class(size bytes) { return bytes <= 16 ? 4 : 64 - __builtin_clzl(bytes - 1); }
 inline Header& header_of(char* block) { return ((Header*)block)[-1]; }
 
 void* allocate(size bytes) {
-    if (!heap) heap = &add_region(Region::HEAP, "heap", HEAP_SPAN, 4), in_use = (bool*)map(HEAP_SPAN);
-    if (bytes > HEAP_LIMIT - heap_used || heap_top + 2 * bytes + 2 * HEAP_GAP > HEAP_SPAN) {
-        WB_NOTICE("heap-full", "\"bytes\":%zu,\"used\":%zu", bytes, heap_used);
+    if (!heap) open_heap();
+    auto& [in_use, taken, used, free_blocks] = *books;
+    if (bytes > heap_limit || bytes + used > heap_limit || taken + 2 * bytes + 3 * HEAP_GAP > HEAP_SPAN) {
+        WB_NOTICE("heap-full", "\"bytes\":%zu,\"used\":%zu,\"megabytes\":%zu", bytes, used, heap_limit >> 20);
         return nullptr;
     }
     char*& recycled = free_blocks[size_class(bytes)];
-    char* block = recycled ? recycled : heap->begin + heap_top;
+    char* block = recycled ? recycled : heap->begin + HEAP_GAP + taken;
     if (recycled) recycled = header_of(block).next_free;
-    else heap_top += (size(1) << size_class(bytes)) + HEAP_GAP;
+    else taken += (size(1) << size_class(bytes)) + HEAP_GAP;
     header_of(block) = {bytes, block};
     memset(in_use + (block - heap->begin), true, bytes);
-    heap_used += bytes;
+    used += bytes;
     return block;
 }
 
@@ -85,11 +97,12 @@ void release(void* pointer) {
     char* block = (char*)pointer;
     if (!block) return;
     const size offset = heap ? block - heap->begin : 0;
-    if (offset < HEAP_GAP || offset >= heap_top || header_of(block).next_free != block) fail("bad-free", "");
+    if (offset < HEAP_GAP || offset >= HEAP_GAP + books->taken || header_of(block).next_free != block) fail("bad-free", "");
+    auto& [in_use, taken, used, free_blocks] = *books;
     const size bytes = header_of(block).bytes;
     memset(in_use + offset, false, bytes);
     forget_visits(*heap, offset, bytes);
-    heap_used -= bytes;
+    used -= bytes;
     header_of(block).next_free = free_blocks[size_class(bytes)];
     free_blocks[size_class(bytes)] = block;
 }

@@ -14,6 +14,7 @@ struct Thread {
     unsigned mask;
     u64 value;
     unsigned warp_met_at;
+    bool has_written;  // to an array of host code
 };
 
 inline Thread threads[MAX_THREADS];
@@ -23,7 +24,7 @@ inline unsigned block_size, started, resumed, waiting, waiting_in_warps;
 inline u64 block_number, blocks_done;
 inline u64 working_threads;  // those beyond only fill the last block
 inline Votes votes;
-inline void (*kernel)(const u64*);
+inline Entry* entry;
 inline const u64* arguments;
 
 // A clock for the race detector. It ticks whenever another thread takes over.
@@ -66,9 +67,9 @@ void run_threads() {
     for (running->top = (char*)__builtin_frame_address(0);; switch_to(next_fiber())) {
         while (started < block_size) {
             Thread& thread = threads[started++];
-            thread.warp_met_at = 0;
+            thread.warp_met_at = 0, thread.has_written = false;
             take_turn(thread);
-            kernel(arguments);
+            entry->run(arguments);
             thread.state = Thread::ENDED;
         }
         idle[idle_count++] = running;
@@ -130,7 +131,7 @@ inline void release_barrier() {
     const Thread *absent = nullptr, *spare = nullptr;
     votes = {};
     for (Thread* thread = threads; thread < threads + block_size; ++thread) {
-        const bool idles = block_number * block_size + (thread - threads) >= working_threads;
+        const bool idles = block_number * block_size + (thread - threads) >= working_threads && !thread->has_written;
         if (thread->state == first->state && thread->line == first->line)
             ++votes.all, votes.yes += thread->value;
         else if (thread->state == Thread::ENDED && idles)
