@@ -18,6 +18,8 @@ MAX_SHARED_BYTES = 227 << 10
 UNWRITTEN = 0xA5
 """Each byte of an output holds this before a launch."""
 NOT_CHOSEN = 2**64 - 1
+NULL_PAGE = 2**21
+"""An address below this is a null pointer with an index, or a number and no pointer at all."""
 _BFLOAT16 = "E"
 _C_NAMES = {"float32": "float", "float64": "double", "float16": "half", "bfloat16": "nv_bfloat16"}
 

@@ -196,7 +196,7 @@ def translate(program: Program) -> str:
     return (
         "".join(f"#include {header}\n" for header in headers)
         + program.text(
-            [*_renamed(tokens), *_shared(tokens), *_guarded(program), *_empty_loops(tokens)]
+            [*_renamed(tokens), *_shared(tokens), *_guarded(program), *_defined(program), *_empty_loops(tokens)]
         )
         + f'\n#line 1 "{ENTRY_FILE}"\nwb::Entry wb::entries[] = {{{entries}{{}}}};\n'
         + f"const wb::Variable wb::variables[] = {{{variables}{{}}}};\n"
@@ -251,6 +251,14 @@ def _guarded(program: Program) -> Iterator[tuple[Token, str]]:
         if plain and spaces and "[" in words and "(" not in words[: words.index("[")]:
             yield spaces[0], "WB_IN_ORDER"
             yield found.tokens[-1], f"; WB_IN_ORDER wb::Gap wb_gap_{found.tokens[0].start};"
+
+
+def _defined(program: Program) -> Iterator[tuple[Token, str]]:
+    """Drops the `extern` of a variable that is declared only once, as CUDA's compilers do."""
+    for found in program.kept if program.variables else []:
+        names = found.variable_names
+        if names and program.variables.count(names[0]) == 1:
+            yield from ((token, "") for token in found.tokens[:2] if token.text in ("extern", '"C"'))
 
 
 def _shared(tokens: list[Token]) -> Iterator[tuple[Token, str]]:

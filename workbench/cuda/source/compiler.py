@@ -28,6 +28,7 @@ _DIAGNOSTIC = re.compile(
     r"(?:(?:fatal |catastrophic )?error[^:\n]*: (?P<text>.*)"
     r"|required from here|note: in expansion.*)$"
 )
+_QUOTED_ERROR = re.compile(r"(?m)^(.+):(\d+): error: (.*)")
 _OWN_FOLDER = str(Path(__file__).parents[1])
 
 EMULATED_ARCHITECTURE = 75
@@ -51,8 +52,14 @@ class CompileError(InputError):
     @property
     def where(self) -> Where:
         """The place of the first error."""
-        found = re.search(r"(?m)^(.+):(\d+): error: ", str(self))
+        found = _QUOTED_ERROR.search(str(self))
         return Where(found[1], int(found[2])) if found else Where()
+
+    @property
+    def first(self) -> str:
+        """The first error, without its place."""
+        found = _QUOTED_ERROR.search(str(self))
+        return found[3] if found else str(self)
 
 
 def limited(command: Sequence[str | Path]) -> list[str | Path]:
@@ -138,16 +145,20 @@ def emulated_architecture(source: Source) -> int:
     return 80 if re.search("bf16|bfloat16", source.text) else EMULATED_ARCHITECTURE
 
 
+def line_directive(file: str, line: int) -> str:
+    quoted = file.replace("\\", "\\\\").replace('"', '\\"')
+    return f'#line {line} "{quoted}"'
+
+
 def preprocess(source: Source, defines: Sequence[str], architecture: int) -> Expanded:
     """Expands a file's macros and its own headers. Libraries' headers are only noted."""
     lines = source.text.splitlines(keepends=True)
     linecache.cache[source.name] = (len(source.text), None, lines, source.name)  # for quoting
     with ScratchFolder("source") as name:
         folder, stubs = Path(name), Path(name, "stubs")
-        quoted = source.name.replace("\\", "\\\\").replace('"', '\\"')
         Path(name, "source").mkdir()
         Path(name, "source/main").write_text(
-            f'#line 1 "{quoted}"\n{source.text}\n', encoding="utf-8", errors="replace"
+            f"{line_directive(source.name, 1)}\n{source.text}\n", encoding="utf-8", errors="replace"
         )
         command = [
             *working_compiler().command,

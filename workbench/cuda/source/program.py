@@ -3,6 +3,7 @@
 This reads brackets and names only. Types are the compiler's business: see signature.h.
 """
 
+import bisect
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -82,7 +83,7 @@ class Definition:
         """The `__device__` and `__constant__` variables that it defines, with their namespace."""
         outer = _outermost(self.tokens)
         words = {token.text for token in outer}
-        is_plain = not words & {"extern", "template", "typedef", "__shared__", "constexpr"}
+        is_plain = not words & {"template", "typedef", "__shared__", "constexpr"}
         in_memory = words & {"__device__", "__constant__", "__managed__"}
         if not (is_plain and in_memory) or _function_name(self.tokens) is not None:
             return []
@@ -100,7 +101,7 @@ class Outline:
     """All top-level definitions of a preprocessed file."""
 
     def __init__(self, text: str) -> None:
-        self.text = text
+        self.text, self._marks = text, list(_LINE.finditer(text))
         tokens = tokenize(text)
         self._require_balance(tokens)
         self.definitions = list(_definitions(tokens, "", in_extern_c=False))
@@ -111,7 +112,7 @@ class Outline:
         declared = (found for found in self.definitions if found.has_c_linkage)
         return any({kernel.name, "__global__"} <= set(found.words) for found in declared)
 
-    def needed_by(self, kernels: Iterable[Definition], without: Sequence[Definition]) -> list[Definition]:
+    def needed_by(self, kernels: Iterable[Definition], without: Sequence[Definition] = ()) -> list[Definition]:
         """Those kernels, the functions that they can reach, and the device's declarations."""
         functions: dict[str, list[Definition]] = {}
         kept = list(kernels)
@@ -129,7 +130,7 @@ class Outline:
         return error_at(*self.line_of(token), text)
 
     def line_of(self, token: Token) -> tuple[str, int]:
-        *_, found = _LINE.finditer(self.text, 0, token.start)
+        found = self._marks[bisect.bisect(self._marks, token.start, key=re.Match.start) - 1]
         line = int(found[1]) + self.text.count("\n", found.end(), token.start) - 1
         return re.sub(r"\\(.)", r"\1", found[2]), line
 

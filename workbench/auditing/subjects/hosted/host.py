@@ -15,7 +15,7 @@ import torch
 from workbench.auditing.subjects.base import MisbehavedError
 from workbench.auditing.subjects.hosted.imports import modules_used_by
 from workbench.auditing.subjects.hosted.launch import KernelLaunch
-from workbench.auditing.subjects.hosted.memory import Memory
+from workbench.auditing.subjects.hosted.memory import MEMORY
 from workbench.auditing.subjects.hosted.numbers import RandomNumbers
 from workbench.auditing.subjects.hosted.tensors import CardTensors
 from workbench.core.checks import Check
@@ -27,8 +27,8 @@ from workbench.samplers.loading import innermost_own_line, users_line
 _LIBRARIES = {
     "numba.cuda": "numba.library:Numba",
     "triton": "triton.library:Triton",
-    "pycuda": "cuda_c.pycuda:PyCuda",
-    "cupy": "cuda_c.cupy:CuPy",
+    "pycuda": "cuda_c.pycuda.library:PyCuda",
+    "cupy": "cuda_c.cupy.library:CuPy",
 }
 """For each module that host code may import, the `Library` that emulates it, in this package."""
 _TORCH_CUDA = str(Path(torch.cuda.__file__).parent)
@@ -79,7 +79,7 @@ class Host:
 
     def __init__(self, timeout: float, callers: Collection[str] = ()) -> None:
         self.timeout, self._callers = timeout, callers
-        self.memory, self.numbers = Memory(), RandomNumbers()
+        self.memory, self.numbers = MEMORY, RandomNumbers()
         self.careful = True
         """Whether launches should also be searched for races, which is slower."""
         self.warnings: dict[str, Finding] = {}
@@ -168,6 +168,7 @@ class Host:
                 raise
         finally:
             stop, self._stop, self._undo = self._stop, None, None
+            self.memory.recent.clear()
         if stop:
             raise stop
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import weakref
+from collections import deque
 from types import SimpleNamespace
 from typing import Any
 
@@ -30,6 +31,11 @@ class Memory:
     def __init__(self) -> None:
         self._storages: weakref.WeakValueDictionary[int, torch.UntypedStorage]
         self._storages = weakref.WeakValueDictionary()
+        self.exposed: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[int, str]]
+        self.exposed = weakref.WeakKeyDictionary()
+        """Those whose address host code knows, with the dtype's name at each such address."""
+        self.recent: deque[torch.UntypedStorage] = deque(maxlen=32)
+        """The last of those in this call. A card's pool keeps a temporary intact for its launch."""
 
     def allocate(self, size: int) -> Bytes:
         """Returns new memory, marked as unwritten. It lives as long as any view of it."""
@@ -39,23 +45,57 @@ class Memory:
 
     def add(self, tensor: torch.Tensor) -> None:
         storage = tensor.untyped_storage()
-        self._storages[storage.data_ptr()] = storage
+        start = storage.data_ptr()
+        whole = None if storage.resizable() else self.storage_at(start)
+        if whole is None or start + storage.nbytes() > whole.data_ptr() + whole.nbytes():
+            self._storages[start] = storage
+
+    def expose(self, address: int, dtype_name: str) -> int:
+        """Notes that host code takes this address, of such numbers if the name is not empty."""
+        if (storage := self.storage_at(address)) is not None:
+            known = self.exposed.setdefault(storage, {})
+            known[address] = dtype_name or known.get(address, "")
+            self.recent.append(storage)
+        return address
+
+    def expose_tensor(self, tensor: torch.Tensor) -> int:
+        self.add(tensor)
+        start = tensor.untyped_storage().data_ptr() + tensor.storage_offset() * tensor.itemsize
+        return self.expose(int(start), str(tensor.dtype).removeprefix("torch."))
+
+    def dtype_name_at(self, address: int) -> str:
+        storage = self.storage_at(address)
+        return "" if storage is None else self.exposed.get(storage, {}).get(address, "")
 
     def holds(self, tensor: torch.Tensor) -> bool:
         storage = tensor.untyped_storage()
         if storage.data_ptr() in self._storages:
             return True
         # A tensor made from another library's array has a storage of its own, which cannot grow.
-        return not storage.resizable() and self.find(storage.data_ptr()) is not None
+        return not storage.resizable() and self.storage_at(storage.data_ptr()) is not None
 
     def find(self, address: int) -> tuple[Bytes, int] | None:
         """Returns the whole allocation that holds this address, and the offset into it."""
+        storage = self.storage_at(address)
+        return None if storage is None else (content_of(storage), address - storage.data_ptr())
+
+    def storage_at(self, address: int) -> torch.UntypedStorage | None:
+        if (storage := self._storages.get(address)) is not None and storage.data_ptr() == address:
+            return storage
         for start, storage in list(self._storages.items()):
             if start <= address < start + storage.nbytes() and start == storage.data_ptr():
-                content: Any = (ctypes.c_ubyte * storage.nbytes()).from_address(start)
-                content.owner = storage
-                return np.frombuffer(content, np.uint8), address - start
+                return storage
         return None
+
+
+MEMORY = Memory()
+"""There is one for all hosts, since host code may keep its arrays from one audit to the next."""
+
+
+def content_of(storage: torch.UntypedStorage) -> Bytes:
+    content: Any = (ctypes.c_ubyte * storage.nbytes()).from_address(storage.data_ptr())
+    content.owner = storage
+    return np.frombuffer(content, np.uint8)
 
 
 def as_numpy(device_array: Any) -> NDArray[Any]:

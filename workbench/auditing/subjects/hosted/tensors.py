@@ -51,14 +51,12 @@ class CardTensors(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func in _ANSWERS:
-            frame = sys._getframe(1)
-            while frame.f_back and frame.f_code.co_name in RELAYS:
-                frame = frame.f_back
-            if self._is_host_code(frame) and self._on_card(args):
-                return _ANSWERS[func]
+            return _ANSWERS[func] if self._is_asked_by_host() and self._on_card(args) else func(*args)
+        if func is _Tensor.data_ptr and self._is_asked_by_host() and _is_plain(args[0]):
+            self._memory.expose_tensor(args[0])
             return func(*args)
         if func == _INTERFACE:
-            self._memory.add(args[0])
+            self._memory.expose_tensor(args[0])
             return args[0].detach().numpy().__array_interface__ | {"version": 2}
         if func is _Tensor.pin_memory:
             return args[0].clone()
@@ -105,6 +103,12 @@ class CardTensors(TorchFunctionMode):
             real(None if self._is_default else device)
 
         return torch, "set_default_device", self._for_host_code(real, set_default_device)
+
+    def _is_asked_by_host(self) -> bool:
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_code.co_name in RELAYS:
+            frame = frame.f_back
+        return self._is_host_code(frame)
 
     def _move(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A tensor that crosses to the card or back is a copy, as on a GPU."""

@@ -1,8 +1,10 @@
 """Turns what happened in a launch into findings that name the line, thread and argument."""
 
 import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +14,7 @@ from workbench.auditing.subjects.kernel.arguments import Argument, LaunchShape
 from workbench.core.checks import Check
 from workbench.core.common_checks import CRASH, HANG, RACE
 from workbench.core.findings import Finding, Severity, Where
-from workbench.cuda.machine import Geometry, Machine
+from workbench.cuda.machine import NULL_PAGE, Geometry, Machine
 from workbench.samplers.checks import (
     BARRIER,
     CHANGES_INPUT,
@@ -26,7 +28,6 @@ from workbench.samplers.checks import (
 Event = dict[str, Any]
 
 _SHARED, _DYNAMIC_SHARED, _HEAP, _GLOBALS = range(3, 7)  # Region::Kind in runtime/regions.h
-_NULL_PAGE = 2**21
 _WARP = 32
 
 _OUTSIDE = "{who} {does} {element}, but {name} has {length:,} elements, for {shape}."
@@ -37,7 +38,7 @@ _RACE = (
 )
 _HEAP_FULL = (
     "{who} asks new or malloc for {bytes:,} bytes, and gets a null pointer: the device heap "
-    "holds 8 MB, and {used:,} bytes are in use."
+    "holds {megabytes} MB, and {used:,} bytes are in use."
 )
 _ALLOCATE_LESS = "Allocate less, free what each launch allocates, or pass a scratch argument."
 _UNDEFINED = "C++ leaves that undefined: a GPU clamps, and the emulation does not."
@@ -155,6 +156,11 @@ FAULTS = {
         CRASH,
         "{who} {does} at address {address:#x}, which belongs to no array.",
         "Look for a pointer that was never set, or that outlived the variable it pointed to.",
+    ),
+    "freed": (
+        CRASH,
+        "{who} {does} through a pointer to an array that has been freed.",
+        "Keep a reference to the array in Python for as long as a kernel uses its address.",
     ),
     "heap-full": (CRASH, _HEAP_FULL + " Then: {then}", _ALLOCATE_LESS),
     "bad-free": (
@@ -281,16 +287,14 @@ class KernelFaultError(MisbehavedError):
 
 
 @dataclass(frozen=True)
-class FaultReporter:
-    """Words the events of one kernel at one shape as findings."""
+class FaultReporter(ABC):
+    """Words the events of one kernel's launch as findings."""
 
     machine: Machine
     kernel: str
-    place: Where
-    """Where the kernel is defined."""
-    arguments: list[Argument]
-    shape: LaunchShape
     geometry: Geometry
+    fixes: ClassVar[Mapping[str, str]] = {}
+    """For some kinds of fault, a fix in place of that in FAULTS."""
 
     def fault(self, event: Event, timeout: float) -> KernelFaultError:
         kind, facts = event["kind"], dict[str, Any](seconds=timeout)
@@ -300,7 +304,7 @@ class FaultReporter:
             given = self.geometry.shared_bytes is not None
             kinds[_DYNAMIC_SHARED] = "outside-dynamic" if given else "shared-spent"
             kind = kinds.get(event["region"], "outside-spare" if beyond else kind)
-        elif kind == "pointer" and event["address"] < _NULL_PAGE:
+        elif kind == "pointer" and event["address"] < NULL_PAGE:
             kind = "null"
         elif kind == "barrier":
             other = self.machine.locate([event["other_at"]] if event["other_at"] else [])
@@ -310,11 +314,87 @@ class FaultReporter:
 
     def race(self, event: Event) -> KernelFaultError:
         other = self.machine.locate([event["other_at"]])
-        shares = event["generator"] or event["name"].startswith("state")
+        shares = event["generator"] or self._holds_states(event)
         in_shared = event["region"] in (_SHARED, _DYNAMIC_SHARED)
         kind = "race-shared" if in_shared else "race-state" if shares else "race"
         facts = {"other_line": other.line, "other_does": "reads" if event["writes"] else "writes"}
         return self._error(kind, event | facts)
+
+    def heap_exhausted(self, event: Event, consequence: KernelFaultError) -> KernelFaultError:
+        return self._error("heap-full", event | {"then": consequence.finding.located_message})
+
+    def warning(self, event: Event) -> Finding | None:
+        if event["kind"] not in WARNINGS:
+            return None
+        # A rotation by 0 shifts by the whole width, and comes out the same either way.
+        severity: Severity = "note" if event["kind"] == "shift" else "warning"
+        return self._finding(WARNINGS[event["kind"]], severity, event)
+
+    def locate(self, event: Event) -> Where:
+        calls = [event["at"]] if "at" in event else []
+        return self.machine.locate(calls + event.get("calls", []))
+
+    def number(self, event: Event) -> int:
+        """The thread's place in the launch, counting through the blocks."""
+        sizes = (*self.geometry.block, *self.geometry.grid)
+        return int(np.ravel_multi_index(event["thread"] + event["block"], sizes, order="F"))
+
+    @abstractmethod
+    def _holds_states(self, event: Event) -> bool:
+        """Whether the array of this event is one of generators' states."""
+
+    @abstractmethod
+    def _context(self, event: Event) -> tuple[Event, dict[str, Any]]:
+        """Returns what the launcher knows: facts for the wording, `shape` among them; evidence."""
+
+    def _error(self, kind: str, event: Event) -> KernelFaultError:
+        check, message, fix = FAULTS[kind]
+        finding = self._finding((check, message, self.fixes.get(kind, fix)), "error", event)
+        if kind in ("assert", "trap"):  # The audit takes that for a refusal, as in a function.
+            finding.evidence["exception"] = "AssertionError"
+        return KernelFaultError(finding, kind, event.get("round", 0))
+
+    def _finding(
+        self, wording: tuple[Check, str, str], severity: Severity, event: Event
+    ) -> Finding:
+        check, message, fix = wording
+        known, evidence = self._context(event)
+        event, evidence = event | known, {"kernel": self.kernel} | evidence
+        where = replace(self.locate(event), index=event.get("agent_index"))
+        who = f"A thread of {self.kernel}"
+        if "thread" in event:
+            number = self.number(event)
+            evidence |= {"thread": number, "blockIdx": event["block"], "threadIdx": event["thread"]}
+            block, thread = show_index(event["block"]), show_index(event["thread"])
+            who = f"Thread {number} of {self.kernel} (blockIdx {block}, threadIdx {thread})"
+        name = event.get("name", "")
+        array = {_HEAP: "memory from new or malloc", _GLOBALS: "a __device__ variable"}.get(
+            event.get("region", 0)
+        )
+        evidence |= {key: event[key] for key in ("index", "length", "count", "row") if key in event}
+        facts = event | {
+            "who": who,
+            "kernel": self.kernel,
+            "name": name,
+            "element": array or f"{name}[{event.get('index')}]",
+            "does": "writes" if event.get("writes") else "reads",
+            "launched": self.geometry.threads,
+            "block_size": math.prod(self.geometry.block),
+            "row": show_row(event.get("row", [])),
+        }
+        return check.finding(
+            severity, message.format(**facts), fix.format(**facts), where, evidence
+        )
+
+
+@dataclass(frozen=True)
+class RoleReporter(FaultReporter):
+    """Words the events of a kernel that the audit launches itself, at one shape."""
+
+    place: Where
+    """Where the kernel is defined."""
+    arguments: list[Argument]
+    shape: LaunchShape
 
     def unwritten(
         self, role: str, unwritten: NDArray[np.bool_], given: NDArray[Any] | None
@@ -352,68 +432,19 @@ class FaultReporter:
     def changed_input(self, role: str, event: Event) -> KernelFaultError:
         return self._error("changes-input", event | {"name": role})
 
-    def heap_exhausted(self, event: Event, consequence: KernelFaultError) -> KernelFaultError:
-        return self._error("heap-full", event | {"then": consequence.finding.located_message})
+    def _holds_states(self, event: Event) -> bool:
+        return bool(event["name"].startswith("state"))  # the role
 
-    def warning(self, event: Event) -> Finding | None:
-        if event["kind"] not in WARNINGS:
-            return None
-        # A rotation by 0 shifts by the whole width, and comes out the same either way.
-        severity: Severity = "note" if event["kind"] == "shift" else "warning"
-        return self._finding(WARNINGS[event["kind"]], severity, event)
-
-    def locate(self, event: Event) -> Where:
-        calls = [event["at"]] if "at" in event else []
-        return self.machine.locate(calls + event.get("calls", []))
-
-    def number(self, event: Event) -> int:
-        """The thread's place in the launch, counting through the blocks."""
-        sizes = (*self.geometry.block, *self.geometry.grid)
-        return int(np.ravel_multi_index(event["thread"] + event["block"], sizes, order="F"))
-
-    def _error(self, kind: str, event: Event) -> KernelFaultError:
-        finding = self._finding(FAULTS[kind], "error", event)
-        if kind in ("assert", "trap"):  # The audit takes that for a refusal, as in a function.
-            finding.evidence["exception"] = "AssertionError"
-        return KernelFaultError(finding, kind, event.get("round", 0))
-
-    def _finding(
-        self, wording: tuple[Check, str, str], severity: Severity, event: Event
-    ) -> Finding:
-        check, message, fix = wording
-        evidence: dict[str, Any] = {"kernel": self.kernel, "shape": list(self.shape)}
-        where, who = self.locate(event), f"A thread of {self.kernel}"
-        if "thread" in event:
-            number = self.number(event)
-            evidence |= {"thread": number, "blockIdx": event["block"], "threadIdx": event["thread"]}
-            block, thread = show_index(event["block"]), show_index(event["thread"])
-            who = f"Thread {number} of {self.kernel} (blockIdx {block}, threadIdx {thread})"
-            if number < self.geometry.working_threads:
-                where = replace(where, index=divmod(number, self.shape.agents))
-        name = event.get("name", "")
-        array = {_HEAP: "memory from new or malloc", _GLOBALS: "a __device__ variable"}.get(
-            event.get("region", 0)
-        )
+    def _context(self, event: Event) -> tuple[Event, dict[str, Any]]:
+        facts: Event = {"shape": self.shape, "threads": self.shape.threads}
+        evidence: dict[str, Any] = {"shape": list(self.shape)}
         for argument in self.arguments:
-            if argument.key == name and event.get("region", 0) < _SHARED:
-                name = argument.name
-                evidence |= {"argument": name, "role": argument.role}
-        evidence |= {key: event[key] for key in ("index", "length", "count", "row") if key in event}
-        facts = event | {
-            "who": who,
-            "kernel": self.kernel,
-            "name": name,
-            "element": array or f"{name}[{event.get('index')}]",
-            "does": "writes" if event.get("writes") else "reads",
-            "shape": self.shape,
-            "threads": self.shape.threads,
-            "launched": self.geometry.threads,
-            "block_size": math.prod(self.geometry.block),
-            "row": show_row(event.get("row", [])),
-        }
-        return check.finding(
-            severity, message.format(**facts), fix.format(**facts), where, evidence
-        )
+            if argument.key == event.get("name") and event.get("region", 0) < _SHARED:
+                facts["name"] = argument.name
+                evidence |= {"argument": argument.name, "role": argument.role}
+        if "thread" in event and (number := self.number(event)) < self.geometry.working_threads:
+            facts["agent_index"] = divmod(number, self.shape.agents)
+        return facts, evidence
 
 
 def show_row(row: list[float]) -> str:

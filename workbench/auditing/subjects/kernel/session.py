@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench.auditing.subjects.kernel.arguments import ARRAYS, Argument, LaunchShape
-from workbench.auditing.subjects.kernel.faults import Event, FaultReporter, KernelFaultError
+from workbench.auditing.subjects.kernel.faults import Event, KernelFaultError, RoleReporter
 from workbench.core.errors import SettingError
 from workbench.core.findings import Finding, Where
 from workbench.cuda.machine import (
@@ -69,13 +69,13 @@ class Session:
     def __init__(self, machine: Machine, plan: Plan, warnings: dict[str, Finding]) -> None:
         self.machine, self.plan = machine, plan
         self.reporters = [
-            FaultReporter(
-                machine, call.kernel, call.place, call.arguments, plan.shape, plan.geometry
+            RoleReporter(
+                machine, call.kernel, plan.geometry, call.place, call.arguments, plan.shape
             )
             for call in plan.calls
         ]
-        self.seen: dict[tuple[int, str], Event] = {}
-        """The first event of each kind, by kernel."""
+        self.seen: list[dict[str, Event]] = [{} for _ in plan.calls]
+        """For each kernel, the first event of each kind."""
         self.last_events: dict[str, Event] = {}
         self._warnings = warnings
         self.ended = False
@@ -146,7 +146,7 @@ class Session:
         outcome = self.machine.launch(Launches(entry, plan.geometry, words, plan.timeout, careful))
         self.last_events = outcome.events
         for kind, event in outcome.events.items():
-            self.seen.setdefault((entry, kind), event)
+            self.seen[entry].setdefault(kind, event)
             if kind not in self._warnings and (warning := reporter.warning(event)):
                 self._warnings[kind] = warning
         if outcome.outputs is None:
@@ -156,10 +156,10 @@ class Session:
 
     def _blamed(self, error: KernelFaultError) -> KernelFaultError:
         """A failed allocation, even an earlier one, explains a null pointer or a missing result."""
-        for (entry, kind), event in self.seen.items():
-            if kind == "heap-full" and error.kind in ("null", "unwritten", "nothing-written"):
-                self._warnings.pop(kind, None)
-                return self.reporters[entry].heap_exhausted(event, error)
+        for reporter, seen in zip(self.reporters, self.seen, strict=True):
+            if "heap-full" in seen and error.kind in ("null", "unwritten", "nothing-written"):
+                self._warnings.pop("heap-full", None)
+                return reporter.heap_exhausted(seen["heap-full"], error)
         return error
 
     def _split(self, outcome: Outcome) -> dict[str, Array]:

@@ -42,7 +42,7 @@ class KernelShapes(ShapeFinder):
     def _accepted(self, shape: LaunchShape) -> LaunchShape:
         """Rounds the agents up to whole warps, if the kernel shuffles from lanes that it lacks."""
         session = self._sampler.emulated
-        shuffle = session and session.seen.get((0, "absent-lane"))
+        shuffle = session and session.seen[0].get("absent-lane")
         if self._settings.block or not shuffle or shuffle["exists"]:
             return shape
         self._sampler.forget_warning("absent-lane")

@@ -25,6 +25,7 @@ from workbench.auditing.subjects.kernel.session import Array, Session
 from workbench.auditing.subjects.kernel.shapes import KernelShapes
 from workbench.auditing.subjects.kernel.trials import KernelTrials
 from workbench.auditing.subjects.trials import Trials
+from workbench.auditing.subjects.kernel.stream_causes import Advice, Observed, trace_stream_fault
 from workbench.core.common_checks import CRASH, HANG, RACE
 from workbench.core.findings import Finding
 from workbench.cuda.backend import Backend
@@ -47,7 +48,7 @@ from workbench.samplers.checks import (
 )
 from workbench.samplers.settings import DrawSettings
 
-_SAMPLER, _SET_UP = range(2)
+_SAMPLER = 0  # among a session's kernels
 
 
 class KernelSubject(Subject):
@@ -209,55 +210,19 @@ class KernelSubject(Subject):
 
 
 def _trace_stream_fault(finding: Finding, session: Session | None) -> Finding:
-    """Adds the line that causes a fault in the streams, from how the emulator saw cuRAND used."""
     in_streams = any(finding.code == check.code for check in STREAM_CHECKS)
     if session is None or not in_streams or finding.where.file:
         return finding
-    for (entry, kind), cause, fix in _causes(finding.code, session):
-        place = session.reporters[entry].locate(session.seen[entry, kind])
-        where = replace(finding.where, file=place.file, line=place.line)
-        message = f"{finding.message} {cause}".strip()
-        if kind == "unseeded" and finding.code == SERIAL.code:
-            # Zeros give a slow ramp. Named as memory, it would be folded into the bias it causes.
-            message = f"{cause} All threads that are not seeded draw the same numbers."
-            return DUPLICATE.error(message, fix, where)
-        return replace(finding, message=message, fix=fix or finding.fix, where=where)
-    return finding
-
-
-def _causes(code: str, session: Session) -> list[tuple[tuple[int, str], str, str]]:
-    """Lists possible causes, the likeliest first: the event, what it means, and the fix."""
-    seen, causes = session.seen, []
-    reseeds = (_SAMPLER, "seeding") in seen
-    if (_SAMPLER, "unseeded") in seen:
-        fix = "Call curand_init for every thread's state, in a kernel named by --init."
-        causes.append(((_SAMPLER, "unseeded"), "This line draws from a state of all zeros.", fix))
-    if code == FROZEN.code and reseeds:
-        fix = (
-            "Seed once, in a set-up kernel, or add a step to the offset. If the host passes a "
-            "new seed to each launch, give that parameter the role step."
-        )
-        causes.append(((_SAMPLER, "seeding"), "Each launch seeds the generator again here.", fix))
-    if code == FROZEN.code and seen.get((_SAMPLER, "draw"), {}).get("local"):
-        fix = "Store the copy back after the last draw, on every path; or draw through a pointer."
-        causes.append(((_SAMPLER, "draw"), "This line advances a local copy of the state.", fix))
-    for entry in (_SAMPLER, _SET_UP):
-        if code != FROZEN.code and (event := seen.get((entry, "same-seeding"))):
-            offsets = event["other_offset"], event["offset"]
-            cause = (
-                f"Threads {event['other']} and {session.reporters[entry].number(event)} both call "
-                f"curand_init here with seed {event['seed']} and subsequence {event['subsequence']}"
-                + ("." if offsets[0] == offsets[1] else ", at offsets {} and {}.".format(*offsets))
-            )
-            fix = "Use the thread's place in the whole launch as the subsequence: "
-            causes.append(
-                ((entry, "same-seeding"), cause, fix + "blockIdx.x * blockDim.x + threadIdx.x.")
-            )
-    if code in (SERIAL.code, SHIFTED.code) and reseeds:
-        fix = "Advance the offset by as many numbers as a launch draws, and keep the subsequence."
-        if any(argument.role == "step" for argument in session.plan.calls[_SAMPLER].arguments):
-            fix += " If the host does that, give the parameter the role offset, in place of step."
-        causes.append(((_SAMPLER, "seeding"), "Each launch seeds the generator here.", fix))
-    if code != FROZEN.code and (_SET_UP, "seeding") in seen:
-        causes.append(((_SET_UP, "seeding"), "The streams are seeded here.", ""))
-    return causes
+    kernels = [
+        Observed(reporter, session.seen[entry], is_repeated=entry == _SAMPLER)
+        for entry, reporter in enumerate(session.reporters)
+    ]
+    has_step = any(argument.role == "step" for argument in session.plan.calls[_SAMPLER].arguments)
+    advice = Advice(
+        unseeded="Call curand_init for every thread's state, in a kernel named by --init.",
+        reseeded="Seed once, in a set-up kernel, or add a step to the offset. If the host passes a "
+        "new seed to each launch, give that parameter the role step.",
+        offset=" If the host does that, give the parameter the role offset, in place of step."
+        * has_step,
+    )
+    return trace_stream_fault(finding, kernels, advice)

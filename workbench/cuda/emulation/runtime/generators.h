@@ -3,6 +3,8 @@
 
 namespace wb {
 
+constexpr int UNWRITTEN = 0xA5;  // each byte of new memory
+
 // The `chosen_call`th number of the launch becomes `chosen_word`.
 inline u64 numbers_drawn, chosen_call, chosen_word;
 
@@ -39,7 +41,8 @@ void note_draw(const void* state, size bytes) {
     if (careful) {
         check(state, bytes, WRITE, __builtin_return_address(0));
         WB_NOTICE("draw", "\"local\":%d", at >= running->low && at < running->top);
-        if (!at[0] && !memcmp(at, at + 1, bytes - 1)) WB_NOTICE("unseeded", "");
+        if ((!at[0] || at[0] == char(UNWRITTEN)) && !memcmp(at, at + 1, bytes - 1))
+            WB_NOTICE("unseeded", "\"zeros\":%d", !at[0]);
     }
     in_generator = false;
 }

@@ -33,7 +33,7 @@ uint3 block_shape asm("blockDim"), grid_shape asm("gridDim");
 namespace wb {
 
 enum Request { DESCRIBE, ALLOCATE, UPLOAD, DOWNLOAD, LAUNCH, MEASURE, LIST, JOIN, LEND };
-constexpr int UNWRITTEN = 0xA5, TICK_MS = 50;
+constexpr int TICK_MS = 50;
 
 u64 timeout_ms;
 volatile bool launching;

@@ -1,0 +1,1 @@
+"""The modules that host code gets when it imports PyCUDA without a GPU."""
