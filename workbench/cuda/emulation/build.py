@@ -196,7 +196,13 @@ def translate(program: Program) -> str:
     return (
         "".join(f"#include {header}\n" for header in headers)
         + program.text(
-            [*_renamed(tokens), *_shared(tokens), *_guarded(program), *_defined(program), *_empty_loops(tokens)]
+            [
+                *_renamed(tokens),
+                *_shared(tokens),
+                *_guarded(program),
+                *_defined(program),
+                *_empty_loops(tokens),
+            ]
         )
         + f'\n#line 1 "{ENTRY_FILE}"\nwb::Entry wb::entries[] = {{{entries}{{}}}};\n'
         + f"const wb::Variable wb::variables[] = {{{variables}{{}}}};\n"
@@ -258,7 +264,9 @@ def _defined(program: Program) -> Iterator[tuple[Token, str]]:
     for found in program.kept if program.variables else []:
         names = found.variable_names
         if names and program.variables.count(names[0]) == 1:
-            yield from ((token, "") for token in found.tokens[:2] if token.text in ("extern", '"C"'))
+            yield from (
+                (token, "") for token in found.tokens[:2] if token.text in ("extern", '"C"')
+            )
 
 
 def _shared(tokens: list[Token]) -> Iterator[tuple[Token, str]]:

@@ -112,7 +112,9 @@ class Outline:
         declared = (found for found in self.definitions if found.has_c_linkage)
         return any({kernel.name, "__global__"} <= set(found.words) for found in declared)
 
-    def needed_by(self, kernels: Iterable[Definition], without: Sequence[Definition] = ()) -> list[Definition]:
+    def needed_by(
+        self, kernels: Iterable[Definition], without: Sequence[Definition] = ()
+    ) -> list[Definition]:
         """Those kernels, the functions that they can reach, and the device's declarations."""
         functions: dict[str, list[Definition]] = {}
         kept = list(kernels)
@@ -214,11 +216,15 @@ def _definitions(tokens: list[Token], namespace: str, in_extern_c: bool) -> Iter
         is_c = in_extern_c or any(token.text == '"C"' for token in tokens[start : start + 3])
         if "namespace" in head[:2] or (head[:1] == ["extern"] and len(head) == 2):
             inner = "".join(head[head.index("namespace") + 1 :]) if "namespace" in head else ""
-            yield from _definitions(tokens[at + 1 : end], namespace + (inner and f"{inner}::"), is_c)
+            yield from _definitions(
+                tokens[at + 1 : end], namespace + (inner and f"{inner}::"), is_c
+            )
             start = end + 1
         elif head and (name_at := _function_name(tokens[start:at])) is not None:
             is_named = "operator" not in head and head[name_at - 1] not in ("::", "~")
-            yield Definition(tokens[start : end + 1], namespace, name_at if is_named else None, is_c)
+            yield Definition(
+                tokens[start : end + 1], namespace, name_at if is_named else None, is_c
+            )
             start = end + 1
         elif text == ";":
             yield Definition(tokens[start : end + 1], namespace, None, is_c)

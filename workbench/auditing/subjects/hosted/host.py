@@ -77,6 +77,9 @@ class Host:
     modules of ours that hand tensors to host code, and so must see them as it does.
     """
 
+    current: ClassVar["Host | None"] = None
+    """The one that is running."""
+
     def __init__(self, timeout: float, callers: Collection[str] = ()) -> None:
         self.timeout, self._callers = timeout, callers
         self.memory, self.numbers = MEMORY, RandomNumbers()
@@ -112,6 +115,13 @@ class Host:
         for namespace in self._namespaces:
             for alias in [alias for alias, bound in namespace.items() if bound is real]:
                 self.replace(namespace, alias, value)
+
+    def library(self, module: str) -> Library:
+        """Returns a module's emulation. An object from an earlier host may need it, unimported."""
+        if module not in self._libraries:
+            self._start([module])
+            self._pose()
+        return self._libraries[module]
 
     def launching(self, library: Library, launch: KernelLaunch) -> None:
         self.last_launch = launch
@@ -163,6 +173,7 @@ class Host:
         """Emulates a GPU inside. Raises MisbehavedError if a kernel fails, or is not emulated."""
         try:
             with ExitStack() as self._undo:
+                _put(self._undo, Host, "current", self)
                 _put(self._undo, builtins, "__import__", self._importing(builtins.__import__))
                 for replacement in self._replacements:
                     _put(self._undo, *replacement)

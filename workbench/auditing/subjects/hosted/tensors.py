@@ -51,7 +51,9 @@ class CardTensors(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func in _ANSWERS:
-            return _ANSWERS[func] if self._is_asked_by_host() and self._on_card(args) else func(*args)
+            return (
+                _ANSWERS[func] if self._is_asked_by_host() and self._on_card(args) else func(*args)
+            )
         if func is _Tensor.data_ptr and self._is_asked_by_host() and _is_plain(args[0]):
             self._memory.expose_tensor(args[0])
             return func(*args)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench.auditing.subjects.base import MisbehavedError
+from workbench.auditing.subjects.hosted.numbers import Replaced
 from workbench.auditing.subjects.kernel.arguments import Argument, LaunchShape
 from workbench.core.checks import Check
 from workbench.core.common_checks import CRASH, HANG, RACE
@@ -329,6 +330,14 @@ class FaultReporter(ABC):
         # A rotation by 0 shifts by the whole width, and comes out the same either way.
         severity: Severity = "note" if event["kind"] == "shift" else "warning"
         return self._finding(WARNINGS[event["kind"]], severity, event)
+
+    def replaced(self, events: Mapping[str, Event], word: int) -> Replaced | None:
+        """Returns what cuRAND made of a chosen word, if a launch with these events drew it."""
+        # After such an operation, what the CPU did says nothing about a GPU.
+        if not (event := events.get("chosen")) or events.keys() & {"cast", "shift"}:
+            return None
+        value = float(event["value"]) if "uniform" in event["function"] else word
+        return Replaced(event["function"], value, self.locate(event))
 
     def locate(self, event: Event) -> Where:
         calls = [event["at"]] if "at" in event else []

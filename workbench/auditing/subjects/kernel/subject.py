@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -23,9 +22,9 @@ from workbench.auditing.subjects.kernel.faults import REFUSALS, KernelFaultError
 from workbench.auditing.subjects.kernel.sampler import KernelSampler
 from workbench.auditing.subjects.kernel.session import Array, Session
 from workbench.auditing.subjects.kernel.shapes import KernelShapes
+from workbench.auditing.subjects.kernel.stream_causes import Advice, Observed, trace_stream_fault
 from workbench.auditing.subjects.kernel.trials import KernelTrials
 from workbench.auditing.subjects.trials import Trials
-from workbench.auditing.subjects.kernel.stream_causes import Advice, Observed, trace_stream_fault
 from workbench.core.common_checks import CRASH, HANG, RACE
 from workbench.core.findings import Finding
 from workbench.cuda.backend import Backend
@@ -34,14 +33,10 @@ from workbench.samplers.checks import (
     BAD_INPUT,
     BARRIER,
     CHOSEN_UNIFORMS,
-    DUPLICATE,
-    FROZEN,
     GRAPH_REPLAY,
     GUESS,
     LAYOUT,
     OUT_OF_BOUNDS,
-    SERIAL,
-    SHIFTED,
     STREAM_CHECKS,
     UNWRITTEN_OUTPUT,
     WIDE_LAUNCH,

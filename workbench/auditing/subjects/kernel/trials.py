@@ -55,10 +55,4 @@ class KernelTrials(Trials):
 
 
 def _replaced(session: Session, chosen: Chosen | None) -> Replaced | None:
-    events = session.last_events
-    # After such an operation, what the CPU did says nothing about a GPU.
-    if not chosen or "chosen" not in events or events.keys() & {"cast", "shift"}:
-        return None
-    event = events["chosen"]
-    value = float(event["value"]) if "uniform" in event["function"] else chosen.word
-    return Replaced(event["function"], value, session.reporters[0].locate(event))
+    return session.reporters[0].replaced(session.last_events, chosen.word) if chosen else None

@@ -70,7 +70,9 @@ class Argument(NamedTuple):
         if array.size != 1:
             return cls(array.tobytes(), np.dtype(f"V{array.nbytes}"), array.dtype.name, True)
         is_address = array.dtype.kind in "iu" and array.itemsize == 8 and array.item() >= NULL_PAGE
-        return cls(array.tobytes(), array.dtype, MEMORY.dtype_name_at(array.item()) if is_address else "")
+        return cls(
+            array.tobytes(), array.dtype, MEMORY.dtype_name_at(array.item()) if is_address else ""
+        )
 
     @property
     def address(self) -> int:
@@ -106,12 +108,16 @@ class MismatchError(Exception):
             fix = f"Make the array one of {numbers}, or change the type in the kernel."
         else:
             fix = "Pass an array that is on the device, and check the order of the arguments."
-        given = argument.dtype_name or (argument.dtype.name if argument.dtype is not None else "pointer")
+        given = argument.dtype_name or (
+            argument.dtype.name if argument.dtype is not None else "pointer"
+        )
         problem = f"declares '{parameter.name}' as {expected}, and gets {argument}."
         return cls(problem, fix, argument=parameter.name, expected=expected, given=given)
 
     def finding(self, kernel: str, where: Where) -> Finding:
-        return ARGUMENT.error(f"{kernel} {self}", self._fix, where, {"kernel": kernel, **self._evidence})
+        return ARGUMENT.error(
+            f"{kernel} {self}", self._fix, where, {"kernel": kernel, **self._evidence}
+        )
 
 
 def received(
@@ -135,7 +141,9 @@ def received(
     wrong = [pair for pair in pairs if not _fits(*pair)]
     if not are_packed:
         wrong += [(p, a) for p, a in resized if len(a.content) < p.size]
-    elif resized and _layout([p.size for p in parameters]) != _layout([len(a.content) for a in arguments]):
+    elif resized and _layout([p.size for p in parameters]) != _layout(
+        [len(a.content) for a in arguments]
+    ):
         wrong += resized
     if wrong:
         raise MismatchError.between(*wrong[0])

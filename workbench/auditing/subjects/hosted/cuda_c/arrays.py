@@ -186,7 +186,9 @@ def bytes_at(address: int, size: int) -> Bytes:
         message = f"This line uses {size:,} bytes of device memory that has only {length:,}."
         fix = "Check the size and the dtype on both sides: NumPy's default is 64 bits."
         evidence = {"argument": f"line {where.line}", "index": size - 1, "length": length}
-        host.stop(KernelFaultError(OUT_OF_BOUNDS.error(message, fix, where, evidence), "outside", 0))
+        host.stop(
+            KernelFaultError(OUT_OF_BOUNDS.error(message, fix, where, evidence), "outside", 0)
+        )
     return content[offset : offset + size]
 
 

@@ -54,7 +54,9 @@ class Build:
 def build(recipe: Recipe, marked: str) -> Build:
     """Compiles `marked`, the recipe's text with its lines. Raises CompileError if a card would."""
     options = list(_options(recipe.options))
-    folders = [Path(value).absolute() for name, value in options if name in ("-I", "--include-path")]
+    folders = [
+        Path(value).absolute() for name, value in options if name in ("-I", "--include-path")
+    ]
     defines = [value for name, value in options if name in ("-D", "--define-macro")]
     first = "".join(f'#include "{value}"\n' for name, value in options if name.endswith("include"))
     source = Source(_NAME, first + marked, tuple(folders))

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 
 from workbench.auditing.subjects.base import MisbehavedError
-from workbench.auditing.subjects.hosted.cuda_c import stand_ins
 from workbench.auditing.subjects.hosted.cuda_c.arguments import (
     Argument,
     MismatchError,
@@ -27,9 +26,9 @@ from workbench.auditing.subjects.hosted.cuda_c.device import LARGEST_BLOCK, LARG
 from workbench.auditing.subjects.hosted.cuda_c.lines import noting_open, with_users_lines
 from workbench.auditing.subjects.hosted.cuda_c.loans import Loans, TooMuchError
 from workbench.auditing.subjects.hosted.cuda_c.reporter import STREAM_ADVICE, HostReporter, Pointer
+from workbench.auditing.subjects.hosted.cuda_c.stand_ins import running_host
 from workbench.auditing.subjects.hosted.host import Host, Library
 from workbench.auditing.subjects.hosted.launch import KernelLaunch
-from workbench.auditing.subjects.hosted.numbers import Replaced
 from workbench.auditing.subjects.kernel.faults import Event, KernelFaultError
 from workbench.auditing.subjects.kernel.stream_causes import Observed, trace_stream_fault
 from workbench.core.common_checks import CRASH, HANG, RACE
@@ -42,8 +41,6 @@ from workbench.samplers.checks import ARGUMENT, BARRIER, OUT_OF_BOUNDS
 
 _Key = tuple[str, Where]
 """A kernel's name and place, which are the same in its builds for all shapes."""
-
-_running: dict[str, "CudaC"] = {}
 
 
 class CudaC(Library):
@@ -72,16 +69,15 @@ class CudaC(Library):
             parent, _, child = name.rpartition(".")
             if parent:
                 setattr(by_name[parent], child, module)
-        host.replace(_running, self.name, self)
-        host.replace(stand_ins.running, "host", host)
         host.replace(builtins, "open", noting_open)
         host.replace(io, "open", noting_open)
 
     @staticmethod
-    def running(name: str) -> "CudaC":
-        """Returns the library of that name, for the host code that is running."""
-        stand_ins.running_host()
-        return _running[name]
+    def running(module: str) -> "CudaC":
+        """Returns the emulation of "pycuda" or "cupy", for the host code that is running."""
+        library = running_host().library(module)
+        assert isinstance(library, CudaC)
+        return library
 
     def load_once(self, recipe: Recipe) -> Module:
         """Returns the same module for the same recipe."""
@@ -181,7 +177,8 @@ class CudaC(Library):
             draws = "draw" in outcome.events
             known = (module.build.path, launch, host.calling_line(), pointers, draws)
             reporter = HostReporter(process.emulator, kernel.name, geometry, *known)
-            self._note_chosen(reporter, outcome.events)
+            if host.numbers.chosen and "chosen" in outcome.events:
+                host.numbers.replaced = reporter.replaced(outcome.events, host.numbers.chosen.word)
             self._judge(reporter, outcome)
             self._remember(key, reporter, outcome.events, careful)
         host.numbers.take(outcome.numbers_drawn)
@@ -193,12 +190,6 @@ class CudaC(Library):
         if numbers.chosen and numbers.chosen.number >= numbers.drawn:
             return numbers.chosen.number - numbers.drawn, numbers.chosen.word
         return NOT_CHOSEN, 0
-
-    def _note_chosen(self, reporter: HostReporter, events: dict[str, Event]) -> None:
-        if chosen := events.get("chosen"):
-            self.host.numbers.replaced = reporter.replaced(chosen)
-        if events.keys() & {"cast", "shift"}:  # What the CPU then did says nothing about a GPU.
-            self.host.numbers.replaced = None
 
     def _judge(self, reporter: HostReporter, outcome: Outcome) -> None:
         events, warnings = outcome.events, self.host.warnings
@@ -261,7 +252,9 @@ def _slots(
         if parameter.type.is_pointer:
             pointer = Pointer(parameter, argument, argument.address)
             is_table = parameter.type.kind == "O"
-            is_not_bytes = parameter.may_cast() and not parameter.takes_array_of(argument.dtype_name)
+            is_not_bytes = parameter.may_cast() and not parameter.takes_array_of(
+                argument.dtype_name
+            )
             slots.append(loans.lend(argument.address, pointer.element, is_table, is_not_bytes))
             pointers.append(pointer._replace(address=slots[-1]))
             continue

@@ -66,7 +66,9 @@ class HostReporter(FaultReporter):
 
     def pointer_in(self, event: Event) -> Pointer | None:
         """Returns the parameter that points to the event's element, or nearest before it."""
-        same = [each for each in self.pointers if f"#{slot_of(each.address)[0]}" == event.get("name")]
+        same = [
+            each for each in self.pointers if f"#{slot_of(each.address)[0]}" == event.get("name")
+        ]
         reached = event.get("index", 0) * (same[0].element if same else 0)
         before = [each for each in same if slot_of(each.address)[1] <= reached]
         return max(before, key=lambda each: each.address, default=same[0] if same else None)
@@ -77,7 +79,10 @@ class HostReporter(FaultReporter):
 
     def _context(self, event: Event) -> tuple[Event, dict[str, Any]]:
         facts: Event = {"shape": self.launch.size}
-        evidence: dict[str, Any] = {"grid": list(self.geometry.grid), "block": list(self.geometry.block)}
+        evidence: dict[str, Any] = {
+            "grid": list(self.geometry.grid),
+            "block": list(self.geometry.block),
+        }
         if pointer := self.pointer_in(event):
             # The emulator counts from the start of the allocation, in the first pointer's elements.
             slot, offset = slot_of(pointer.address)

@@ -3,19 +3,16 @@
 import sys
 from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any, NoReturn
 
 from workbench.auditing.subjects.hosted.host import Host
 
-running = SimpleNamespace(host=None)
-"""Has the `host` whose code is running, if that has imported PyCUDA or CuPy."""
-
 
 def running_host() -> Host:
-    if not isinstance(host := running.host, Host):
+    if Host.current is None:
         raise RuntimeError("PyCUDA and CuPy are emulated only while the workbench calls your code.")
-    return host
+    return Host.current
 
 
 def public_names(*sources: ModuleType) -> dict[str, Any]:
@@ -74,7 +71,7 @@ def ignored(*_: Any, **__: Any) -> None:
 
 def _lacks(owner: str, attribute: str) -> NoReturn:
     """Refuses host code. Other code may only be asking whether the attribute is there."""
-    host, frame = running.host, sys._getframe(2)
+    host, frame = Host.current, sys._getframe(2)
     while frame.f_back and frame.f_code.co_name == "__getattr__":
         frame = frame.f_back
     if host and not attribute.startswith("_") and host.is_host_code(frame):

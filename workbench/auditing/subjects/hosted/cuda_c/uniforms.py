@@ -29,7 +29,9 @@ def draw_uniforms(
     width = 32 if dtype.char == "f" else 53
     step = dtype.type(2.0**-width)
     with np.errstate(all="ignore"):
-        values = finish((words >> np.uint64(64 - width)).astype(dtype) * step + step / dtype.type(2))
+        values = finish(
+            (words >> np.uint64(64 - width)).astype(dtype) * step + step / dtype.type(2)
+        )
     if chosen:
         value = float(values[chosen.number])
         host.numbers.replaced = Replaced(function, value, host.calling_line(), width)

@@ -19,7 +19,12 @@ class ndarray(DeviceArray):  # noqa: N801
     device = Device()
 
     def __init__(
-        self, shape: Any, dtype: Any = float, memptr: Any = None, strides: Any = None, order: str = "C"
+        self,
+        shape: Any,
+        dtype: Any = float,
+        memptr: Any = None,
+        strides: Any = None,
+        order: str = "C",
     ) -> None:
         self.on_card = lay_out(shape, dtype, memptr and memptr.ptr, strides, order)
 
@@ -55,7 +60,9 @@ class ndarray(DeviceArray):  # noqa: N801
         if not (is_plain and any(kinds) and len(parts) <= self.ndim):
             return index
         each = zip(parts, kinds, self.shape, strict=False)
-        return tuple(part.on_card % np.int64(length) if kind == "i" else part for part, kind, length in each)
+        return tuple(
+            part.on_card % np.int64(length) if kind == "i" else part for part, kind, length in each
+        )
 
 
 def array(obj: Any, dtype: Any = None, copy: Any = True, order: Any = "K", **options: Any) -> Any:
@@ -137,4 +144,6 @@ class _Ufunc:
 
 
 def _is_on_card(value: Any) -> bool:
-    return isinstance(value, DeviceArray | torch.Tensor) or hasattr(value, "__cuda_array_interface__")
+    return isinstance(value, DeviceArray | torch.Tensor) or hasattr(
+        value, "__cuda_array_interface__"
+    )

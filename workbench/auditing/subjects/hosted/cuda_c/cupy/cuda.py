@@ -116,7 +116,12 @@ class MemoryPool(Partial):
     malloc = staticmethod(alloc)
 
 
-Event, ExternalStream, get_current_stream, PinnedMemoryPool = device.Event, Stream, Stream, MemoryPool
+Event, ExternalStream, get_current_stream, PinnedMemoryPool = (
+    device.Event,
+    Stream,
+    Stream,
+    MemoryPool,
+)
 malloc_managed, set_allocator, set_pinned_memory_allocator = alloc, ignored, ignored
 
 
@@ -134,7 +139,9 @@ def get_device_id() -> int:
 
 def _memcpy(to: Any, source: Any, size: int, kind: int, stream: Any = None) -> None:
     """Either side may be in the host's own memory, whose size cannot be checked."""
-    addresses = [each.value if isinstance(each, ctypes.c_void_p) else int(each) for each in (to, source)]
+    addresses = [
+        each.value if isinstance(each, ctypes.c_void_p) else int(each) for each in (to, source)
+    ]
     for address in addresses:
         if address and MEMORY.storage_at(address) is not None:
             bytes_at(address, size)
@@ -147,7 +154,7 @@ def _memset(address: int, value: int, size: int, stream: Any = None) -> None:
 
 def _set_limit(limit: int, value: int) -> None:
     if limit == _HEAP_LIMIT:
-        CudaC.running("CuPy").card.heap_limit = value
+        CudaC.running("cupy").card.heap_limit = value
 
 
 RUNTIME: dict[str, Any] = {

@@ -18,7 +18,7 @@ from workbench.auditing.subjects.hosted.cuda_c.library import CudaC
 from workbench.auditing.subjects.hosted.cuda_c.stand_ins import Partial
 from workbench.auditing.subjects.hosted.memory import MEMORY
 
-_LIBRARY = "CuPy"
+_LIBRARY = "cupy"
 
 
 class RawModule(Partial):

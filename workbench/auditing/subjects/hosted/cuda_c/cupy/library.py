@@ -32,7 +32,10 @@ class CuPy(CudaC):
     def __init__(self, host: Host) -> None:
         state = functools.cache(random.RandomState)
         top = public_names(kernels, arrays) | {
-            **{name: Lacking(f"cupy.{name}") for name in ("ElementwiseKernel", "ReductionKernel", "vectorize")},
+            **{
+                name: Lacking(f"cupy.{name}")
+                for name in ("ElementwiseKernel", "ReductionKernel", "vectorize")
+            },
             "__version__": _VERSION,
             "newaxis": None,
             "fromDlpack": arrays.from_dlpack,

@@ -16,7 +16,7 @@ def _bits(seed: Any = None, **_: Any) -> np.random.BitGenerator:
     if isinstance(seed, np.random.BitGenerator):
         return seed
     if seed is None:
-        return np.random.PCG64(CudaC.running("CuPy").entropy.spawn(1)[0])
+        return np.random.PCG64(CudaC.running("cupy").entropy.spawn(1)[0])
     return np.random.PCG64(seed if isinstance(seed, np.random.SeedSequence) else int(seed))
 
 
@@ -43,7 +43,9 @@ class _Source(Partial):
         return call
 
     def random(self, size: Any = None, dtype: Any = float, out: Any = None) -> Any:
-        return self._made("random", size, dtype, lambda u: np.where(u == 1, u.dtype.type(0), u), out)
+        return self._made(
+            "random", size, dtype, lambda u: np.where(u == 1, u.dtype.type(0), u), out
+        )
 
     def standard_exponential(self, size: Any = None, dtype: Any = float, out: Any = None) -> Any:
         return self._made("standard_exponential", size, dtype, lambda u: -np.log(u), out)
@@ -53,7 +55,9 @@ class _Source(Partial):
         return (low + unit * (high - low)).astype(dtype, copy=False)
 
     def exponential(self, scale: Any = 1.0, size: Any = None, dtype: Any = float) -> Any:
-        return (scale * self.standard_exponential(_size(size, scale), dtype)).astype(dtype, copy=False)
+        return (scale * self.standard_exponential(_size(size, scale), dtype)).astype(
+            dtype, copy=False
+        )
 
     def _made(
         self, name: str, size: Any, dtype: Any, finish: Callable[[Floats], Floats], out: Any = None

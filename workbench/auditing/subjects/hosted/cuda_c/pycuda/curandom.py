@@ -46,7 +46,9 @@ class XORWOWRandomNumberGenerator(Partial):
     block_count = ATTRIBUTES["multiprocessorcount"]
     generators_per_block = ATTRIBUTES["maxthreadsperblock"]
 
-    def __init__(self, seed_getter: Callable[[int], GPUArray] | None = None, offset: int = 0) -> None:
+    def __init__(
+        self, seed_getter: Callable[[int], GPUArray] | None = None, offset: int = 0
+    ) -> None:
         count = self.block_count * self.generators_per_block
         self._seeds, self._offset = (seed_getter or seed_getter_unique)(count), offset
         if getattr(self._seeds, "dtype", None) != np.int32 or self._seeds.size != count:
@@ -59,7 +61,9 @@ class XORWOWRandomNumberGenerator(Partial):
         module = SourceModule(_SEEDING, options=[f"-DSTATE={self.state_type}"])
         states = mem_alloc(self._seeds.size * module.get_global("one")[1])
         launch = {"block": (self.generators_per_block, 1, 1), "grid": (self.block_count,)}
-        module.get_function("seed_generators")(states, self._seeds, np.uint64(self._offset), **launch)
+        module.get_function("seed_generators")(
+            states, self._seeds, np.uint64(self._offset), **launch
+        )
         return states
 
     def gen_uniform(self, shape: Any, dtype: Any, stream: Any = None) -> GPUArray:
@@ -86,7 +90,9 @@ def _half_step(uniforms: Any) -> float:
     return 2.0**-33 if uniforms.dtype == np.float32 else 2.0**-54
 
 
-def _uniforms(bits: Any, name: str, shape: Any, dtype: Any, finish: Callable[[Any], Any]) -> GPUArray:
+def _uniforms(
+    bits: Any, name: str, shape: Any, dtype: Any, finish: Callable[[Any], Any]
+) -> GPUArray:
     if np.dtype(dtype).kind in "iu":
         words = bits.random_raw(int(np.prod(shape))).astype(dtype)
         return GPUArray.copy_of(words.reshape(shape))

@@ -45,11 +45,11 @@ class Context(device.Idle):
     @staticmethod
     def set_limit(name: str, value: int) -> None:
         if name == "MALLOC_HEAP_SIZE":
-            CudaC.running("PyCUDA").card.heap_limit = value
+            CudaC.running("pycuda").card.heap_limit = value
 
     @staticmethod
     def get_limit(name: str) -> int:
-        return CudaC.running("PyCUDA").card.heap_limit if name == "MALLOC_HEAP_SIZE" else 1024
+        return CudaC.running("pycuda").card.heap_limit if name == "MALLOC_HEAP_SIZE" else 1024
 
 
 class Device:

@@ -33,7 +33,9 @@ class GPUArray(DeviceArray):
         strides: Any = None,
         order: str = "C",
     ) -> None:
-        self.on_card = lay_out(shape, dtype, None if gpudata is None else int(gpudata), strides, order)
+        self.on_card = lay_out(
+            shape, dtype, None if gpudata is None else int(gpudata), strides, order
+        )
 
     @property
     def gpudata(self) -> DeviceAllocation:

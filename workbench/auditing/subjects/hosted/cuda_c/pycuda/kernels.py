@@ -19,7 +19,7 @@ from workbench.auditing.subjects.hosted.cuda_c.pycuda import memory
 from workbench.auditing.subjects.hosted.cuda_c.stand_ins import Partial, ignored
 from workbench.auditing.subjects.hosted.memory import MEMORY
 
-_LIBRARY = "PyCUDA"
+_LIBRARY = "pycuda"
 
 
 class SourceModule(Partial):
@@ -156,7 +156,9 @@ def _argument(number: int, value: Any) -> Argument:
     if hasattr(value, "gpudata"):
         return _pointer(value.gpudata)
     hint = "Give a number a NumPy type, as in np.int32(n)."
-    raise TypeError(f"invalid type on parameter #{number} (0-based): {type(value).__name__}. {hint}")
+    raise TypeError(
+        f"invalid type on parameter #{number} (0-based): {type(value).__name__}. {hint}"
+    )
 
 
 def _pointer(value: Any) -> Argument:
