@@ -46,6 +46,7 @@ class Memory:
     def add(self, tensor: torch.Tensor) -> None:
         storage = tensor.untyped_storage()
         start = storage.data_ptr()
+        # A tensor made from another library's array must not displace that array's allocation.
         whole = None if storage.resizable() else self.storage_at(start)
         if whole is None or start + storage.nbytes() > whole.data_ptr() + whole.nbytes():
             self._storages[start] = storage
