@@ -7,7 +7,7 @@ namespace wb {
 constexpr size LOANS = 192, FILE_SLOT_BITS = 32;
 constexpr u64 QUESTION = ~0ull;
 // Odd bits in the low half of an address, so that a pair of small integers is not taken for one.
-constexpr size LOAN_OFFSET = (size(1) << (SLOT_BITS - 1)) + 0xB7A00000;
+constexpr size LOAN_OFFSET = 0xB7A00000;
 
 struct Terms {
     u64 bytes, element;
@@ -30,7 +30,7 @@ inline void receive_terms(size number) {
     if (loan.bytes != loan.terms.bytes || loan.element != loan.terms.element) drop_visits(loan);
     loan.kind = Region::KEPT, loan.bytes = loan.terms.bytes, loan.element = loan.terms.element;
     if (!loan.begin) snprintf(loan.name, sizeof loan.name, "#%zu", number);
-    loan.begin = (char*)(((FIRST_SLOT + SLOTS + number) << SLOT_BITS) + LOAN_OFFSET);
+    loan.begin = middle_of(SLOTS + number) + LOAN_OFFSET;
     if (loan.bytes > loan.mapped)
         map(loan.mapped = loan.bytes, loan.begin, card_file, (number + 1) << FILE_SLOT_BITS);
 }

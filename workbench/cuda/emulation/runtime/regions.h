@@ -23,14 +23,17 @@ struct Region {
 };
 
 inline Region regions[SLOTS], globals, *heap, *dynamic;
-inline size region_count, dynamic_shared_bytes, opt_in_limit;
+inline size region_count = 1;  // The first is the heap's, which is at one address in every process.
+inline size dynamic_shared_bytes, opt_in_limit = 227 << 10;
 inline bool dynamic_shared_is_given;
 inline int card_file = -1;  // with host code, what all its modules' processes share
 
+inline char* middle_of(size slot) { return (char*)((2 * (FIRST_SLOT + slot) + 1) << (SLOT_BITS - 1)); }
+
 inline Region& add_region(Region::Kind kind, const char* name, size bytes, size element) {
     if (region_count == SLOTS) fail("no-memory", "\"bytes\":%zu", bytes);
-    char* middle = (char*)((2 * (FIRST_SLOT + region_count) + 1) << (SLOT_BITS - 1));
-    Region& region = regions[region_count++] = {kind, (char*)map(bytes, middle), bytes, element};
+    Region& region = regions[region_count] = {kind, (char*)map(bytes, middle_of(region_count)), bytes, element};
+    ++region_count;
     snprintf(region.name, sizeof region.name, "%s", name);
     return region;
 }
@@ -66,8 +69,8 @@ inline size heap_limit = 8 << 20;  // a GPU's default
 struct Header { size bytes; char* next_free; };
 
 inline void open_heap() {
-    heap = &add_region(Region::HEAP, "heap", HEAP_SPAN, 4);
-    map(HEAP_SPAN, heap->begin, card_file);
+    heap = regions;
+    *heap = {Region::HEAP, (char*)map(HEAP_SPAN, middle_of(0), card_file), HEAP_SPAN, 4, "heap"};
     books = (Books*)map(sizeof *books, nullptr, card_file, HEAP_SPAN);
 }
 

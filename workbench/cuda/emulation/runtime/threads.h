@@ -24,7 +24,7 @@ inline unsigned block_size, started, resumed, waiting, waiting_in_warps;
 inline u64 block_number, blocks_done;
 inline u64 working_threads;  // those beyond only fill the last block
 inline Votes votes;
-inline Entry* entry;
+inline Entry no_entry, *entry = &no_entry;  // Shared arrays outside any function come first.
 inline const u64* arguments;
 
 // A clock for the race detector. It ticks whenever another thread takes over.
