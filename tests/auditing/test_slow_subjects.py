@@ -1,5 +1,6 @@
 """Audits of slow samplers. Time is a clock that only the samplers move, so no test waits."""
 
+import itertools
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,7 +9,9 @@ import torch
 
 import workbench
 from tests.auditing import zoo
-from workbench.auditing import effort
+from workbench.auditing import effort, live
+from workbench.core.job import start_job
+from workbench.samplers.settings import RandomnessSettings, SamplerSettings
 
 
 @pytest.fixture
@@ -139,3 +142,14 @@ def test_false_alarms_stay_within_alpha_with_few_draws():
     sizes = np.geomspace(500, 30_000, 40).astype(int).tolist()
     reports = [workbench.audit(zoo.with_numpy, draws=n, seed=n, alpha=0.05) for n in sizes]
     assert sum(report.verdict == "fail" for report in reports) <= 2
+
+
+@pytest.mark.parametrize("kind", [SamplerSettings, RandomnessSettings])
+def test_a_live_view_makes_one_slow_call_at_a_time_and_says_why_it_is_slow(monkeypatch, kind):
+    clock = SimpleNamespace(perf_counter=itertools.count(step=2).__next__)
+    monkeypatch.setattr(live, "time", clock)
+    job = start_job(kind.from_values({"device": "cpu"}))
+    for _ in range(20):
+        job.advance()
+    assert job.draws == 20
+    assert "Each call takes 2 s" in job.snapshot().report.reason

@@ -160,7 +160,9 @@ class Effort:
         """Cuts an early probe's share by up to half, where that lets the last one reach a pass."""
         if share >= _BEFORE_THE_LAST / 2 or self.budget < _TO_PASS:
             return share
-        return share * min(1, max(0.5, (1 - _TO_PASS / self.budget) / _BEFORE_THE_LAST))
+        # The budget comes from the quickest call. The pace so far may be well below that.
+        expected = min(self.budget, self.drawn / self.progress if self.drawn else math.inf)
+        return share * min(1, max(0.5, (1 - _TO_PASS / expected) / _BEFORE_THE_LAST))
 
 
 def _rounded_up(value: float) -> int:

@@ -33,6 +33,7 @@ from workbench.samplers.checks import BIAS, FREQUENCY_CHECKS, NOT_EMULATED, STRE
 from workbench.samplers.settings import DrawSettings, RandomnessSettings, SamplerSettings
 
 SLICE_SECONDS = 0.03
+_SLOW_CALL_SECONDS = 0.5
 MAX_SLICE_DRAWS = 2**21
 SLICE_BYTES = 48 * MAX_SLICE_DRAWS
 
@@ -66,7 +67,7 @@ class DrawingJob(Job):
         self.shape = (probs.shape[0], probs.shape[1], probs.shape[2])
         self.draws = 0
         self.subject, self._draw = subject, subject.bind(probs)
-        self._affordable_rounds = 1
+        self._affordable_rounds, self._quickest_call = 1, math.inf
         self._findings: list[Finding] = []
 
     @abstractmethod
@@ -84,7 +85,9 @@ class DrawingJob(Job):
         except MisbehavedError as error:
             self._findings, self.finished = [error.finding], True
             return
-        self._affordable_rounds = int(rounds * SLICE_SECONDS / (time.perf_counter() - start))
+        call_seconds = (time.perf_counter() - start) / rounds
+        self._affordable_rounds = int(SLICE_SECONDS / call_seconds)
+        self._quickest_call = min(self._quickest_call, call_seconds)
         self.draws += rounds
         findings = self.count(actions)
         if isinstance(self.subject, ContinuousSubject):
@@ -103,6 +106,8 @@ class DrawingJob(Job):
 
     def report(self, command: str, checks: Iterable[Check], conclusive: bool) -> Report:
         reason = "" if conclusive else "There are too few draws so far."
+        if reason and self.draws > 2 and self._quickest_call > _SLOW_CALL_SECONDS:
+            reason += f" Each call takes {self._quickest_call:.2g} s: try fewer threads."
         for finding in self._findings:
             reason = finding.message if finding.code == NOT_EMULATED.code else reason
         return Report(

@@ -96,7 +96,8 @@ class Programs:
     def where(self) -> Where:
         """Returns the user's innermost line, or for an installed kernel its own."""
         places = [self._operation.where, *(call.where for call, _ in reversed(self._calls))]
-        own = innermost_own_line((place.file, place.line) for place in places if place.file)
+        lines = ((p.file, p.line) for p in places if p.file and "/triton/language/" not in p.file)
+        own = innermost_own_line(lines)
         return own if own.file else places[-1]
 
     def _region(self, region: Region, arguments: Values, active: Value, scope: Scope) -> Values:
