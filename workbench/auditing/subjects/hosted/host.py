@@ -17,7 +17,7 @@ import torch
 from workbench.auditing.subjects.base import MisbehavedError
 from workbench.auditing.subjects.hosted.imports import modules_used_by, namespaces_used_by
 from workbench.auditing.subjects.hosted.launch import KernelLaunch
-from workbench.auditing.subjects.hosted.memory import Memory
+from workbench.auditing.subjects.hosted.memory import MEMORY
 from workbench.auditing.subjects.hosted.numbers import RandomNumbers
 from workbench.auditing.subjects.hosted.tensors import CardTensors
 from workbench.core.checks import Check
@@ -29,8 +29,8 @@ from workbench.samplers.loading import innermost_own_line, users_line
 _LIBRARIES = {
     "numba.cuda": "numba.library:Numba",
     "triton": "triton.library:Triton",
-    "pycuda": "cuda_c.pycuda:PyCuda",
-    "cupy": "cuda_c.cupy:CuPy",
+    "pycuda": "cuda_c.pycuda.library:PyCuda",
+    "cupy": "cuda_c.cupy.library:CuPy",
 }
 """For each module that host code may import, the `Library` that emulates it, in this package."""
 _TORCH_CUDA = str(Path(torch.cuda.__file__).parent)
@@ -79,9 +79,12 @@ class Host:
     modules of ours that hand tensors to host code, and so must see them as it does.
     """
 
+    current: ClassVar["Host | None"] = None
+    """The one that is running."""
+
     def __init__(self, timeout: float, callers: Collection[str] = ()) -> None:
         self.timeout, self._callers = timeout, callers
-        self.memory, self.numbers = Memory(), RandomNumbers()
+        self.memory, self.numbers = MEMORY, RandomNumbers()
         self.careful = True
         """Whether launches should also be searched for races, which is slower."""
         self.warnings: dict[str, Finding] = {}
@@ -115,6 +118,13 @@ class Host:
         for namespace in self._namespaces:
             for alias in [alias for alias, bound in namespace.items() if bound is real]:
                 self.replace(namespace, alias, value)
+
+    def library(self, module: str) -> Library:
+        """Returns a module's emulation. An object from an earlier host may need it, unimported."""
+        if module not in self._libraries:
+            self._start([module])
+            self._pose()
+        return self._libraries[module]
 
     def launching(self, library: Library, launch: KernelLaunch) -> None:
         self.last_launch = launch
@@ -168,7 +178,8 @@ class Host:
             with ExitStack() as self._undo:
                 self._undo.callback(self._restore)
                 hook = (builtins, "__import__", self._importing(builtins.__import__))
-                self._replaced.extend(itertools.starmap(_swap, [hook, *self._replacements]))
+                swaps = [(Host, "current", self), hook, *self._replacements]
+                self._replaced.extend(itertools.starmap(_swap, swaps))
                 if self.poses:
                     self._undo.enter_context(self._tensors)
                 yield
@@ -180,6 +191,7 @@ class Host:
                 raise
         finally:
             stop, self._stop, self._undo = self._stop, None, None
+            self.memory.recent.clear()
         if stop:
             raise stop
 

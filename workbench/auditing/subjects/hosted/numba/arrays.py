@@ -76,6 +76,9 @@ class DeviceArray(devicearray.DeviceNDArray):  # type: ignore[misc]
     def squeeze(self, axis: Any = None, stream: Any = 0) -> Any:
         return self._view(self.values.squeeze(axis))
 
+    def transpose(self, axes: Any = None) -> Any:
+        return DeviceArray(self.values.transpose(axes).copy())
+
     def view(self, dtype: Any) -> Any:
         return self._view(self.values.view(dtype))
 

@@ -101,9 +101,9 @@ class Launcher:
             why = "only in part: a race across a fence or a lock is not seen."
             self._library.unwatched = {RACE: why}
         states = [
-            (array.name, array.values, array.values[:1].tobytes())
+            (array.name, array.values, array.values.flat[0].tobytes())
             for array in arguments.arrays
-            if array.values.dtype.names == ("s0", "s1") and array.values.ndim == 1
+            if array.values.dtype.names == ("s0", "s1") and array.values.size
         ]
         with _ONE_AT_A_TIME:
             self._prepare(launch, arguments, dynamic_bytes)
