@@ -23,14 +23,16 @@ def of_one_vocabulary(logits: torch.Tensor) -> torch.Tensor:
 def measure(sampler: Any, dtype: str, shape: str) -> str:
     hugging_face(torch.zeros(1, 1, 2))  # Importing transformers is no part of the audit.
     start = time.perf_counter()
-    report = workbench.audit(sampler, logits=True, dtype=dtype, shape=shape, device="cpu", **FILTERS)
+    report = workbench.audit(
+        sampler, logits=True, dtype=dtype, shape=shape, device="cpu", **FILTERS
+    )
     seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     seen = next(found.evidence for found in report.findings if found.code == "sampler.tokens")
     return (
-        f"{sampler.__name__}, {dtype}, shape {shape or 'free'}: {report.verdict} in {seconds:.1f} s "
-        f"and {peak * 1024 / 1e6:,.0f} MB; {report.data['draws']:,} draws, {seen['draws']:,} of "
-        f"them from {seen['vocabulary']:,} tokens; bias {report.data['power']['bias']:.2g}. "
-        + report.reason
+        f"{sampler.__name__}, {dtype}, shape {shape or 'free'}: {report.verdict} "
+        f"in {seconds:.1f} s and {peak * 1024 / 1e6:,.0f} MB; {report.data['draws']:,} draws, "
+        f"{seen['draws']:,} of them from {seen['vocabulary']:,} tokens; "
+        f"bias {report.data['power']['bias']:.2g}. {report.reason}"
     )
 
 

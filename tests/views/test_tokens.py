@@ -30,9 +30,8 @@ def test_tokens_are_drawn_by_rank_saved_linked_and_audited(visit, server, tmp_pa
     tab.sees("The target: temperature 0.7, then top-k 51")
     tab.wait_for_plot(PLOT)
     assert tab.limits(PLOT, "x")[1] > 262_144
-    tab.press("Download")
     with tab.page.expect_download() as download:
-        tab.page.get_by_role("menuitem", name="Plot data as CSV").click()
+        tab.press("Plot data as CSV")
     rows = csv.DictReader(download.value.path().read_text("utf-8-sig").splitlines())
     assert {"sampled", "target", "before the cut", "cut-off"} <= {row["series"] for row in rows}
 

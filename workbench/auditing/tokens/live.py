@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from workbench.auditing.live import DrawingJob, SamplerJob
+from workbench.auditing.live import MAX_PROBABILITIES, DrawingJob, SamplerJob
 from workbench.auditing.snapshots import RankBins, TokenSnapshot
 from workbench.auditing.statistics.count_bounds import frequency_band
 from workbench.auditing.statistics.sequential import ALPHA, CONCLUSIVE_BIAS
@@ -21,7 +21,7 @@ from workbench.samplers.checks import FREQUENCY_CHECKS
 from workbench.samplers.settings import SamplerSettings
 
 _CALL_ENTRIES, _MOST_AGENTS = 2**16, 64  # unless the user says how many threads
-_MOST_ENTRIES, _BYTES_PER_ENTRY = 2**23, 64
+_BYTES_PER_ENTRY = 64
 
 
 class TokenJob(DrawingJob):
@@ -35,9 +35,9 @@ class TokenJob(DrawingJob):
             raise SettingError("vocabulary", f"must be at least top-k, which is {filters.top_k:,}.")
         size, what = envs * agents * width, f"{envs:,} × {agents:,} × {width:,} tokens"
         larger = "envs" if envs >= agents else "agents"
-        if size > _MOST_ENTRIES:
+        if size > MAX_PROBABILITIES:
             raise SettingError(
-                larger, f"{what} is {size:,}; this view's limit is {_MOST_ENTRIES:,}."
+                larger, f"{what} is {size:,}; this view's limit is {MAX_PROBABILITIES:,}."
             )
         require_memory(choice.backend, size * _BYTES_PER_ENTRY, what, larger)
         subject = open_subject(settings, choice)

@@ -76,6 +76,9 @@ class DeviceArray(devicearray.DeviceNDArray):  # type: ignore[misc]
     def squeeze(self, axis: Any = None, stream: Any = 0) -> Any:
         return self._view(self.values.squeeze(axis))
 
+    def transpose(self, axes: Any = None) -> Any:
+        return DeviceArray(self.values.transpose(axes).copy())
+
     def view(self, dtype: Any) -> Any:
         return self._view(self.values.view(dtype))
 
@@ -118,11 +121,10 @@ def on_device(host: Host, value: Any) -> NDArray[Any] | None:
     if isinstance(value, DeviceArray):
         return value.values
     if isinstance(value, torch.Tensor):
-        if value.requires_grad:
-            raise RuntimeError("Numba cannot take a tensor that requires grad; detach it first.")
-        if value.dtype is torch.bfloat16:
-            host.refuse("a Numba array of bfloat16")
-        return value.numpy()
+        try:
+            return value.numpy()  # As on a GPU, it raises for a tensor that requires grad.
+        except TypeError:
+            host.refuse(f"a Numba array of {value.dtype}")
     if not hasattr(value, "__cuda_array_interface__"):
         return None
     values = as_numpy(value)

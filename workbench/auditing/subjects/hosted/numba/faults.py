@@ -34,7 +34,6 @@ from workbench.cuda.machine import MAX_BLOCK, SHARED_BYTES
 
 _LOCAL_BYTES = 512 << 10
 _VERBS = {READ: "reads", WRITE: "writes", ATOMIC: "updates"}
-_OWN_STATE = "Give each thread its own state: index the states by cuda.grid(1)."
 _FIXES = {
     "outside": "Test the thread's index before any access (if i >= n: return), and end a row at "
     "K − 1 even if the uniform exceeds its sum.",
@@ -44,7 +43,7 @@ _FIXES = {
     "index": "Check the index, and size the array for the longest row.",
     "race-shared": "Put cuda.syncthreads() between the two. To update in place: read, "
     "synchronise, then write.",
-    "race-state": _OWN_STATE,
+    "race-state": "Give each thread its own state: index the states by cuda.grid(1).",
 }
 """Where the advice for CUDA C++ does not fit."""
 
@@ -90,8 +89,7 @@ class FaultReporter:
                 came = f"{notice['value']} of its block's {STATE['block_size']} threads"
                 what = f"is not among the {came} that reach this cuda.syncthreads(): it"
             return self._error(site.kind, f"{what} {instead}.", site, notice["thread"])
-        races = (race for race in self._races() if race[0])
-        return next((error for _, error in races), None)
+        return next((error for is_sure, error in self._races() if is_sure), None)
 
     def warnings(self) -> Iterator[tuple[str, Finding]]:
         for kind, site, notice in self._notices(UNSET, ABSENT_LANE, SPARE):
@@ -145,8 +143,10 @@ class FaultReporter:
         return self._error(kind, what, site, thread, fix if site.generator else "", **evidence)
 
     def _races(self) -> Iterator[tuple[bool, KernelFaultError]]:
-        """Also yields whether each is sure to be wrong. A kernel may mean any writer to win, or
-        look at a value before it updates it atomically."""
+        """Yields whether each race is sure to be wrong, and its error.
+
+        A kernel may mean any writer to win, or look at a value before it updates it atomically.
+        """
         for _, site, notice in self._notices(*range(RACES, len(STATE["notices"]))):
             other, address = self.program.sites[notice["other_site"]], int(notice["value"])
             element, evidence = f"the shared {site.name or 'array'}", {}
