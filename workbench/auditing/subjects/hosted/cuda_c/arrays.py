@@ -54,23 +54,23 @@ class DeviceArray(NDArrayOperatorsMixin):
         def unwrapped(value: Any) -> Any:
             if isinstance(value, torch.Tensor):
                 value = cls.viewing(view_of(value))
-            if isinstance(value, DeviceArray):
-                operands.append(value)
-                return value.on_card
-            return type(value)(map(unwrapped, value)) if type(value) in (list, tuple) else value
+            if not isinstance(value, DeviceArray):
+                return value
+            operands.append(value)
+            return value.on_card
 
         def wrapped(value: Any) -> Any:
             if not isinstance(value, np.ndarray | np.generic):
-                return type(value)(map(wrapped, value)) if type(value) in (list, tuple) else value
+                return value
             for operand in operands:
                 if value is operand.on_card:
                     return operand
             is_view = any(np.may_share_memory(value, operand.on_card) for operand in operands)
             return cls.viewing(np.asarray(value)) if is_view else cls.copy_of(value)
 
-        args, kwargs = unwrapped(args), {key: unwrapped(value) for key, value in kwargs.items()}
+        named = {name: _map_leaves(unwrapped, value) for name, value in kwargs.items()}
         with np.errstate(all="ignore"):
-            return wrapped(function(*args, **kwargs))
+            return _map_leaves(wrapped, function(*_map_leaves(unwrapped, args), **named))
 
     @classmethod
     def apply_ufunc(cls, ufunc: Any, method: str, /, *inputs: Any, **kwargs: Any) -> Any:
@@ -219,3 +219,9 @@ def array_argument(value: Any) -> Argument | None:
     else:
         return None
     return Argument.pointer(address, MEMORY.dtype_name_at(address))
+
+
+def _map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_map_leaves(function, part) for part in value)
+    return function(value)

@@ -120,9 +120,9 @@ def _aligned(lines: Sequence[str], files: dict[str, str]) -> list[Where]:
 
 
 def _pieces(name: str, content: str) -> Iterator[tuple[Where, set[str]]]:
-    """Yields a file's lines. One line of Python may have several of CUDA."""
+    """Yields a file's lines. One of Python may have several of CUDA, or code beside a string."""
     for number, line in enumerate(content.split("\n"), 1):
-        first, *rest = map(_features, line.split("\\n"))
+        first, *rest = map(_features, re.split(r"\\n|['\"]{3}", line))
         for features in (first, *(each for each in rest if each != {""})):
             yield Where(name, number), features
 
