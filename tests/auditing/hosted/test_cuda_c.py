@@ -88,7 +88,7 @@ FAULTS = {
         "curand_uniform",
     ),
     "no barrier": Fault(
-        RACE, "__syncthreads();", "", "kernel.race", "winners[", "= winners[other]"
+        RACE, "__syncthreads();", "", "kernel.race", "winners[", "winners[lane] = at"
     ),
     "a barrier in a branch": Fault(
         RACE,

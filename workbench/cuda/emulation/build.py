@@ -72,6 +72,8 @@ _REFUSED = {
 }
 _LIBRARY = {"malloc", "free", "memcpy", "memset", "printf"}
 _HOST_FUNCTIONS = {"rand", "srand", "drand48", "random", "time", "exit", "abort", "calloc"}
+# NVRTC has no C library, so a kernel or a table may have one of its names.
+_TAKEN_NAMES = {"select", "random", "rand", "index", "gamma", "remove", "y0", "y1", "j0", "j1"}
 _STANDARD_HEADERS = {"algorithm", "array", "functional", "numeric", "tuple", "initializer_list"}
 
 
@@ -191,10 +193,12 @@ def translate(program: Program) -> str:
     headers += [f'"{name}"' for name in program.float16_headers]
     if "cooperative_groups" in program.words:
         headers.append('"groups.h"')
+    own = {name for found in program.kept for name in (found.name, *found.variable_names)}
     entries = "".join(f"WB_ENTRY(::{entry.name}), " for entry in program.entries)
     variables = "".join(f"wb::variable(::{name}), " for name in program.variables)
     return (
         "".join(f"#include {header}\n" for header in headers)
+        + "".join(f"#define {name} wb_own_{name}\n" for name in sorted(own & _TAKEN_NAMES))
         + program.text(
             [
                 *_renamed(tokens),

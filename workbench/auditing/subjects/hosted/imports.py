@@ -11,7 +11,7 @@ from workbench.core.frames import FRAME_KINDS, FrameKind
 
 def modules_used_by(code: object) -> set[str]:
     """Names the modules of all that it refers to, through the user's own modules and classes."""
-    return set(map(_module_of, _reached_from(code)))
+    return set(map(module_of, _reached_from(code)))
 
 
 def namespaces_used_by(code: object) -> list[dict[str, Any]]:
@@ -25,14 +25,18 @@ def _reached_from(code: object) -> list[Any]:
     waiting, seen = [code], {id(code): code}
     while waiting:
         thing = waiting.pop()
-        for part in _parts_of(thing, _module_of(thing)):
+        for part in _parts_of(thing, module_of(thing)):
             if id(part) not in seen:
                 seen[id(part)] = part
                 waiting.append(part)
     return list(seen.values())
 
 
-def _module_of(thing: Any) -> str:
+def users_modules() -> list[ModuleType]:
+    return [module for name, module in [*sys.modules.items()] if _is_the_users(name)]
+
+
+def module_of(thing: Any) -> str:
     kind = type(thing)  # Asking a proxy for its class could run its code.
     if issubclass(kind, ModuleType):
         return str(thing.__name__)
@@ -56,5 +60,5 @@ def _parts_of(thing: Any, module: str) -> Iterator[Any]:
 
 
 def _is_the_users(module: str) -> bool:
-    file = getattr(sys.modules.get(module), "__file__", None)
-    return FRAME_KINDS[file] is FrameKind.USER if file else module == "__main__"
+    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
+    return FRAME_KINDS[file] is FrameKind.USER if isinstance(file, str) else module == "__main__"

@@ -87,7 +87,8 @@ class CardTensors(TorchFunctionMode):
         }
         for name, call in calls.items():
             yield torch.cuda, name, self._for_host_code(getattr(torch.cuda, name), call)
-        for name, make in (("Stream", _Stream), ("Event", _Stream), ("device", _no_context)):
+        classes = dict.fromkeys(("Stream", "ExternalStream", "Event"), _Stream)
+        for name, make in {**classes, "device": _no_context}.items():
             yield torch.cuda, name, self._class_for_host_code(getattr(torch.cuda, name), make)
         real_generator = torch.Generator
 

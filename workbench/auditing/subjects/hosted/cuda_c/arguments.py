@@ -1,5 +1,6 @@
 """Compares what host code passes with what a kernel takes. A launch itself passes only bytes."""
 
+import functools
 import re
 import struct
 from collections.abc import Sequence
@@ -35,14 +36,7 @@ class Parameter(NamedTuple):
 
     def takes_array_of(self, dtype_name: str) -> bool:
         """Whether it can point to such numbers. Bytes can be anything, and so can a structure."""
-        family, bits = _family_and_bits(dtype_name)
-        if dtype_name in _RAW or family in ("void", "bytes") or self.type.kind == "V":
-            return True
-        if self.type.kind == "O":
-            return family == "int"
-        own_family, own_bits = _family_and_bits(self.type.dtype_name)
-        is_float16_as_bits = bits == 16 and "int" in (family, own_family)
-        return bits == own_bits and (family == own_family or is_float16_as_bits)
+        return _agrees(self.type, dtype_name)
 
     def may_cast(self) -> bool:
         """Whether it is a `char*`, which may stand for an array of anything."""
@@ -191,6 +185,18 @@ def _layout(sizes: list[int]) -> list[int]:
         places[-1] = -(-places[-1] // alignment) * alignment
         places.append(places[-1] + size)
     return places
+
+
+@functools.cache
+def _agrees(type: CType, dtype_name: str) -> bool:
+    family, bits = _family_and_bits(dtype_name)
+    if dtype_name in _RAW or family in ("void", "bytes") or type.kind == "V":
+        return True
+    if type.kind == "O":
+        return family == "int"
+    own_family, own_bits = _family_and_bits(type.dtype_name)
+    is_float16_as_bits = bits == 16 and "int" in (family, own_family)
+    return bits == own_bits and (family == own_family or is_float16_as_bits)
 
 
 def _family_and_bits(dtype_name: str) -> tuple[str, int]:

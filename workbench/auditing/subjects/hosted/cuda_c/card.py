@@ -99,6 +99,7 @@ class Module:
         """Its variables, as they were when a process last stopped serving it."""
         self.sent: dict[str, bytes] = {}
         """What the process has, of the variables that host code can reach."""
+        self.opted_in: dict[str, int] = {}
         self._mirrors: dict[str, Bytes] = {}
 
     def entry_name(self, symbol: str) -> str | None:
@@ -161,8 +162,15 @@ class Kernel:
 
     module: Module
     name: str
-    most_dynamic_bytes: int = SHARED_BYTES
-    """Of shared memory. Host code may raise it."""
+
+    @property
+    def most_dynamic_bytes(self) -> int:
+        """Of shared memory. Host code may raise it."""
+        return self.module.opted_in.get(self.name, SHARED_BYTES)
+
+    @most_dynamic_bytes.setter
+    def most_dynamic_bytes(self, size: int) -> None:
+        self.module.opted_in[self.name] = size
 
     @property
     def number(self) -> int:

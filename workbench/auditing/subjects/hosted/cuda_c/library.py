@@ -26,15 +26,16 @@ from workbench.auditing.subjects.hosted.cuda_c.device import LARGEST_BLOCK, LARG
 from workbench.auditing.subjects.hosted.cuda_c.lines import noting_open, with_users_lines
 from workbench.auditing.subjects.hosted.cuda_c.loans import Loans, TooMuchError
 from workbench.auditing.subjects.hosted.cuda_c.reporter import STREAM_ADVICE, HostReporter, Pointer
-from workbench.auditing.subjects.hosted.cuda_c.stand_ins import running_host
+from workbench.auditing.subjects.hosted.cuda_c.stand_ins import Lacking, running_host, stand_in
 from workbench.auditing.subjects.hosted.host import Host, Library
+from workbench.auditing.subjects.hosted.imports import module_of, users_modules
 from workbench.auditing.subjects.hosted.launch import KernelLaunch
 from workbench.auditing.subjects.kernel.faults import Event, KernelFaultError
 from workbench.auditing.subjects.kernel.stream_causes import Observed, trace_stream_fault
 from workbench.core.common_checks import CRASH, HANG, RACE
 from workbench.core.errors import DeviceError
 from workbench.core.findings import Finding, Where
-from workbench.cuda.emulation.build import RefusedError
+from workbench.cuda.emulation.build import ENTRY_FILE, RefusedError
 from workbench.cuda.machine import NOT_CHOSEN, Geometry, Launches, Outcome, Triple
 from workbench.cuda.source.compiler import CompileError
 from workbench.samplers.checks import ARGUMENT, BARRIER, OUT_OF_BOUNDS
@@ -64,11 +65,14 @@ class CudaC(Library):
         self._observed: dict[_Key, tuple[HostReporter, dict[str, Event]]] = {}
         self._latest: deque[_Key] = deque(maxlen=16)
         by_name = {module.__name__: module for module in modules}
+        is_loaded = not by_name.keys().isdisjoint(sys.modules)
         for name, module in by_name.items():
             host.replace(sys.modules, name, module)
             parent, _, child = name.rpartition(".")
             if parent:
                 setattr(by_name[parent], child, module)
+        if is_loaded:
+            self._replace_real_objects(by_name)
         host.replace(builtins, "open", noting_open)
         host.replace(io, "open", noting_open)
 
@@ -93,11 +97,11 @@ class CudaC(Library):
                 marked = with_users_lines(recipe.text, host.is_host_code, host.calling_line())
                 self._builds[recipe] = build(recipe, marked)
             except RefusedError as error:
-                host.refuse(error.what, error.where if error.where.file else None)
+                host.refuse(error.what, self._place_of(error))
             except DeviceError as error:
                 host.refuse(f"CUDA C++ on this machine ({error})")
             except CompileError as error:
-                where = error.where if error.where.file else host.calling_line()
+                where = self._place_of(error)
                 hints = [line for line in str(error).splitlines()[1:] if "(see -I)" in line]
                 message = " ".join([error.first, *hints])
                 raise self.compile_error(message, (where.file, where.line, None, None)) from None
@@ -127,7 +131,7 @@ class CudaC(Library):
         """Runs a kernel to its end, or stops the host code. Returns its parameters."""
         host, module = self.host, kernel.module
         if refusal := module.build.refused.get(kernel.name):
-            host.refuse(refusal.what, refusal.where)
+            host.refuse(refusal.what, self._place_of(refusal))
         if kernel.name not in module.build.entries:
             host.refuse(f"asking for the template {kernel.name} by a mangled name")
         self._cards.add(module.card)
@@ -157,6 +161,22 @@ class CudaC(Library):
         for card in self._cards:
             card.close()
 
+    def _replace_real_objects(self, modules: dict[str, ModuleType]) -> None:
+        """Serves a function whose module imported the real library before the audit began."""
+        for namespace in map(vars, users_modules()):
+            for name, value in [*namespace.items()]:
+                origin = module_of(value)
+                if origin.partition(".")[0] in modules:
+                    self.host.replace(namespace, name, self._in_place_of(value, modules))
+
+    def _in_place_of(self, real: Any, modules: dict[str, ModuleType]) -> Any:
+        if isinstance(real, ModuleType):
+            return modules.get(real.__name__) or stand_in(real.__name__, {})
+        name = getattr(real, "__name__", "")
+        found = (getattr(module, name) for module in modules.values() if hasattr(module, name))
+        lacking = Lacking(f"a {type(real).__name__} that the real {self.name} has made", True)
+        return next(found, lacking)
+
     def _run(
         self, kernel: Kernel, launch: KernelLaunch, geometry: Geometry, given: Sequence[Argument]
     ) -> list[Parameter]:
@@ -183,6 +203,9 @@ class CudaC(Library):
             self._remember(key, reporter, outcome.events, careful)
         host.numbers.take(outcome.numbers_drawn)
         return parameters
+
+    def _place_of(self, error: CompileError) -> Where:
+        return self.host.calling_line() if error.where.file in (None, ENTRY_FILE) else error.where
 
     def _chosen(self) -> tuple[int, int]:
         """Returns which of the launch's numbers to replace, and with what."""

@@ -5,6 +5,7 @@ are matched by their content with those of the user's files, and `#line` tells t
 """
 
 import contextlib
+import functools
 import io
 import itertools
 import linecache
@@ -20,8 +21,8 @@ from typing import Any
 
 import numpy as np
 
+from workbench.auditing.subjects.hosted.imports import users_modules
 from workbench.core.findings import Where
-from workbench.core.frames import FRAME_KINDS, FrameKind
 from workbench.cuda.source.compiler import MAX_EXPANDED_BYTES, line_directive
 
 # What it costs when the next line of the source is that many lines on in a file, or anywhere else.
@@ -33,12 +34,15 @@ _DISTINCTIVE = 16  # characters in a line
 _opened: deque[str] = deque(maxlen=256)
 
 
-def noting_open(file: Any, *args: Any, _real: Callable[..., Any] = io.open, **kwargs: Any) -> Any:
-    """Stands in for `open`, since a source may come from any file that host code has read."""
-    opened = _real(file, *args, **kwargs)
+def _open_and_note(real: Callable[..., Any], /, file: Any, *args: Any, **kwargs: Any) -> Any:
+    opened = real(file, *args, **kwargs)
     if isinstance(file, str | os.PathLike):
         _opened.append(os.path.abspath(os.fsdecode(file)))  # noqa: PTH100
     return opened
+
+
+noting_open = functools.partial(_open_and_note, io.open)
+"""Stands in for `open`, since a source may come from any file that host code has read."""
 
 
 def with_users_lines(text: str, is_host_code: Callable[[FrameType], bool], call: Where) -> str:
@@ -61,10 +65,9 @@ def _files(text: str, is_host_code: Callable[[FrameType], bool]) -> dict[str, st
     """Returns the content of each file that may have part of the text, the likeliest first."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     callers = [frame.f_code.co_filename for frame in frames if is_host_code(frame)]
-    loaded = (getattr(module, "__dict__", {}).get("__file__") for module in [*sys.modules.values()])
-    own = [file for file in loaded if isinstance(file, str) and _is_the_users(file)]
+    own = [vars(module).get("__file__") or "" for module in users_modules()]
     beside = (path for file in callers[:1] for path in Path(file).parent.glob("*.cu*"))
-    names = [*reversed(_opened), *callers, *own, *map(str, itertools.islice(beside, 100))]
+    names = [*callers, *reversed(_opened), *own, *map(str, itertools.islice(beside, 100))]
     longest = sorted({line.strip() for line in text.split("\n")}, key=len)[-64:]
     marks = [line for line in longest if len(line) >= _DISTINCTIVE] or longest[-1:]
     contents = {name: _content(name) for name in dict.fromkeys(names)}
@@ -73,11 +76,6 @@ def _files(text: str, is_host_code: Callable[[FrameType], bool]) -> dict[str, st
         for name, content in contents.items()
         if name in callers or any(mark in content for mark in marks)
     }
-
-
-def _is_the_users(file: str) -> bool:
-    is_installed = "-packages" in file  # which is far quicker to see
-    return not is_installed and FRAME_KINDS[file] is FrameKind.USER
 
 
 def _content(name: str) -> str:

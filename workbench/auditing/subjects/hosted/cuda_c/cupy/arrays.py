@@ -120,7 +120,7 @@ def versions_of(source: ModuleType) -> Callable[[str], Any]:
     """Returns what looks up a name in NumPy or SciPy, and makes it work on the card."""
 
     def find(name: str) -> Any:
-        found = getattr(source, name, None)
+        found = vars(source).get(name)
         if isinstance(found, np.ufunc):
             return _Ufunc(found)
         if isinstance(found, ModuleType):

@@ -55,7 +55,7 @@ class Stream(device.Idle):
 Stream.null = Stream.ptds = Stream()  # type: ignore[attr-defined]
 
 
-class UnownedMemory(Partial):
+class UnownedMemory:
     """A stretch of the card's memory, which `owner` keeps alive."""
 
     device_id = 0
@@ -72,7 +72,7 @@ class Memory(UnownedMemory):
         super().__init__(MEMORY.expose(content.ctypes.data, ""), size, content)
 
 
-class MemoryPointer(Partial):
+class MemoryPointer:
     """An address in a `Memory`."""
 
     device, device_id = Device(), 0

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -60,6 +61,11 @@ class CuPy(CudaC):
             *(stand_in(name, {}) for name in _EMPTY),
         ]
         super().__init__(host, modules)
+
+    def _in_place_of(self, real: Any, modules: dict[str, ModuleType]) -> Any:
+        if type(real).__name__ == "RawKernel":  # It compiles late, so it can be made without a GPU.
+            return kernels.RawKernel(real.code, real.name, real.options, real.backend)
+        return super()._in_place_of(real, modules)
 
 
 def _array_module(*values: Any) -> Any:

@@ -34,6 +34,8 @@ class _Source(Partial):
         method = getattr(self._numpy, name)
 
         def call(*args: Any, dtype: Any = None, **kwargs: Any) -> Any:
+            if args and isinstance(args[-1], type | np.dtype):
+                args, dtype = args[:-1], args[-1]
             if name in ("randint", "integers") and dtype is not None:
                 kwargs["dtype"] = dtype
             drawn = ndarray.compute(method, *args, **kwargs)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from workbench.auditing.subjects.base import MisbehavedError
 from workbench.auditing.subjects.hosted.cuda_c.arguments import Argument, MismatchError, Parameter
 from workbench.auditing.subjects.hosted.cuda_c.arrays import bytes_at, lay_out
-from workbench.auditing.subjects.hosted.cuda_c.stand_ins import Partial, ignored, running_host
+from workbench.auditing.subjects.hosted.cuda_c.stand_ins import ignored, running_host
 from workbench.auditing.subjects.hosted.memory import MEMORY, Bytes
 from workbench.core.findings import Where
 
@@ -33,7 +33,7 @@ class PointerHolderBase:
     __int__ = __index__
 
 
-class DeviceAllocation(Partial):
+class DeviceAllocation:
     """Bytes on the card. What they stand for is learnt from the copies and the launches."""
 
     def __init__(self, content: NDArray[Any], declared: Declared | None = None) -> None:
@@ -61,7 +61,7 @@ class DeviceAllocation(Partial):
                 host.stop(MisbehavedError(mismatch.finding(owner, where or host.calling_line())))
 
 
-class HostAllocation(Partial):
+class HostAllocation:
     """The base of a NumPy array that kernels can reach too."""
 
     def __init__(self, on_card: NDArray[Any], is_managed: bool) -> None:
