@@ -181,6 +181,15 @@ def test_a_hidden_option_has_no_effect_and_comes_back_with_its_sampler(view, eng
         assert (other.form.asked.own, other.form.asked.logits) == (view.form.asked.own, True)
 
 
+def test_what_cannot_be_emulated_is_inconclusive_and_named(view, tmp_path):
+    path = tmp_path / "graphed.py"
+    path.write_text("import torch\ndef f(p):\n    p.cuda()\n    torch.cuda.memory_stats(0)\n    torch.cuda.get_device_properties(0)\n")
+    view.form.fill({"own": f"{path}:f", "device": "cpu"})
+    says(view, "Inconclusive.")
+    says(view, "cannot be emulated")
+    assert "cannot be emulated" in view.record().report.reason
+
+
 def test_the_next_choice_or_save_runs_after_a_crash_a_hang_or_a_refusal(view, tmp_path, caplog):
     for broken, code in (("null-pointer", "kernel.crash"), ("endless-loop", "kernel.hang")):
         view.form.fill({"sampler": broken})
