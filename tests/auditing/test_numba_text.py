@@ -61,5 +61,6 @@ def test_without_numba_it_says_what_to_install(monkeypatch, choice):
 def test_commands_name_the_downloaded_file_and_its_function():
     values = {"source": EXAMPLE, "language": NUMBA}
     assert settings_for(**values).command_words()[:2] == ["audit", "editor.py:sample"]
+    plain = TimingSettings.from_values({"own": "editor.py:act"})
     timing = TimingSettings.from_values(values | {"function": "act"})
-    assert timing.command_words() == ["bench", "editor.py:act"]
+    assert timing.command_words() == ["bench", "editor.py:act", *plain.command_words()[2:]]
