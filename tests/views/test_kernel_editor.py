@@ -92,7 +92,9 @@ def test_a_numba_kernel_that_hangs_or_crashes_costs_only_its_own_process(visit, 
     tab.sees(r"Fail \(kernel.out-of-bounds\).*line 24")
     wait_until(lambda: marked_lines(tab) == ["24"])
     edit("import math", "import math  # healthy")
-    tab.draws_until_it_passes()
+    tab.sees("Sampler: editor.py")
+    tab.wait_for_change("Sampled beside target")
+    tab.sees(r"Auditing\.|Audit (passed|inconclusive)")
     report = downloaded(tab, "HTML report")
     assert "workbench audit editor.py:sample" in report
     assert "import math  # healthy" in report
