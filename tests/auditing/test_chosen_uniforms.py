@@ -73,6 +73,12 @@ def test_the_chance_is_that_of_the_generator(name, bits):
     ("function", "code", "line", "advice"),
     [
         (rare.rounds_up_to_one, "sampler.out-of-range", "astype", "narrower type"),
+        (
+            partial(rare.passes_zero, uniforms=lambda shape: 1 - torch.rand(shape)),
+            "sampler.out-of-range",
+            "1 - torch.rand",
+            "fall back on the last action",
+        ),
         (rare.open_intervals, "sampler.out-of-range", "torch.rand", "one end of its interval"),
         (rare.reads_past_the_end, "kernel.crash", "gather", "exactly 0"),
         (
@@ -126,6 +132,11 @@ def test_a_fault_that_comes_by_chance_is_not_blamed_on_a_number():
 def test_a_sampler_that_always_goes_wrong_is_left_to_the_statistics():
     evidence = search(lambda probs: rare.passes_zero(probs) + 5)
     assert (evidence.rare, evidence.not_checked) == (None, {CODE: "it goes wrong without them."})
+
+
+def test_a_changed_input_is_not_blamed_on_a_number():
+    with pytest.raises(MisbehavedError, match="changes its input"):
+        search(lambda probs: (probs.cumsum_(-1) <= torch.rand(2, 4, 1) * probs[..., -1:]).sum(-1))
 
 
 def test_the_logarithm_of_zero_in_box_muller_is_found():

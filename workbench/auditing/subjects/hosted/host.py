@@ -2,6 +2,8 @@
 
 import builtins
 import importlib
+import itertools
+import operator
 import sys
 import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -15,7 +17,7 @@ import torch
 from workbench.auditing.subjects.base import MisbehavedError
 from workbench.auditing.subjects.hosted.imports import modules_used_by, namespaces_used_by
 from workbench.auditing.subjects.hosted.launch import KernelLaunch
-from workbench.auditing.subjects.hosted.memory import Memory
+from workbench.auditing.subjects.hosted.memory import MEMORY
 from workbench.auditing.subjects.hosted.numbers import RandomNumbers
 from workbench.auditing.subjects.hosted.tensors import CardTensors
 from workbench.core.checks import Check
@@ -27,8 +29,8 @@ from workbench.samplers.loading import innermost_own_line, users_line
 _LIBRARIES = {
     "numba.cuda": "numba.library:Numba",
     "triton": "triton.library:Triton",
-    "pycuda": "cuda_c.pycuda:PyCuda",
-    "cupy": "cuda_c.cupy:CuPy",
+    "pycuda": "cuda_c.pycuda.library:PyCuda",
+    "cupy": "cuda_c.cupy.library:CuPy",
 }
 """For each module that host code may import, the `Library` that emulates it, in this package."""
 _TORCH_CUDA = str(Path(torch.cuda.__file__).parent)
@@ -77,9 +79,12 @@ class Host:
     modules of ours that hand tensors to host code, and so must see them as it does.
     """
 
+    current: ClassVar["Host | None"] = None
+    """The one that is running."""
+
     def __init__(self, timeout: float, callers: Collection[str] = ()) -> None:
         self.timeout, self._callers = timeout, callers
-        self.memory, self.numbers = Memory(), RandomNumbers()
+        self.memory, self.numbers = MEMORY, RandomNumbers()
         self.careful = True
         """Whether launches should also be searched for races, which is slower."""
         self.warnings: dict[str, Finding] = {}
@@ -94,6 +99,7 @@ class Host:
         self._namespaces: list[dict[str, Any]] = []
         self._tensors = CardTensors(self.memory, self.is_host_code, self._on_tensor_sent)
         self._replacements: list[tuple[Any, str, Any]] = [self._tensors.default_device()]
+        self._replaced: list[tuple[Any, str, Any]] = []
         self._undo: ExitStack | None = None
         self._stop: MisbehavedError | None = None
 
@@ -103,7 +109,7 @@ class Host:
         """Sets an attribute, or a key of a dictionary, whenever host code runs from now on."""
         self._replacements.append((owner, name, value))
         if self._undo:
-            _put(self._undo, owner, name, value)
+            self._replaced.append(_swap(owner, name, value))
 
     def replace_imported(self, module: Any, name: str, value: Any) -> None:
         """Replaces a module's attribute, also where adopted code has imported it by name."""
@@ -112,6 +118,13 @@ class Host:
         for namespace in self._namespaces:
             for alias in [alias for alias, bound in namespace.items() if bound is real]:
                 self.replace(namespace, alias, value)
+
+    def library(self, module: str) -> Library:
+        """Returns a module's emulation. An object from an earlier host may need it, unimported."""
+        if module not in self._libraries:
+            self._start([module])
+            self._pose()
+        return self._libraries[module]
 
     def launching(self, library: Library, launch: KernelLaunch) -> None:
         self.last_launch = launch
@@ -163,9 +176,10 @@ class Host:
         """Emulates a GPU inside. Raises MisbehavedError if a kernel fails, or is not emulated."""
         try:
             with ExitStack() as self._undo:
-                _put(self._undo, builtins, "__import__", self._importing(builtins.__import__))
-                for replacement in self._replacements:
-                    _put(self._undo, *replacement)
+                self._undo.callback(self._restore)
+                hook = (builtins, "__import__", self._importing(builtins.__import__))
+                swaps = [(Host, "current", self), hook, *self._replacements]
+                self._replaced.extend(itertools.starmap(_swap, swaps))
                 if self.poses:
                     self._undo.enter_context(self._tensors)
                 yield
@@ -177,6 +191,7 @@ class Host:
                 raise
         finally:
             stop, self._stop, self._undo = self._stop, None, None
+            self.memory.recent.clear()
         if stop:
             raise stop
 
@@ -229,6 +244,10 @@ class Host:
     def close(self) -> None:
         for library in self._libraries.values():
             library.close()
+
+    def _restore(self) -> None:
+        while self._replaced:
+            _swap(*self._replaced.pop())
 
     def _importing(self, real: Callable[..., Any]) -> Callable[..., Any]:
         def hook(
@@ -317,18 +336,12 @@ def _package(namespace: Mapping[str, Any]) -> str:
     return str(namespace.get("__name__")).partition(".")[0]
 
 
-def _put(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
-    if isinstance(owner, dict):
-        before = owner.get(name, _ABSENT)
-        owner[name] = value
-        if before is _ABSENT:
-            undo.callback(owner.pop, name, None)
-        else:
-            undo.callback(owner.__setitem__, name, before)
-        return
-    before = vars(owner).get(name, _ABSENT)
-    setattr(owner, name, value)
-    if before is _ABSENT:
-        undo.callback(delattr, owner, name)
-    else:
-        undo.callback(setattr, owner, name, before)
+def _swap(owner: Any, name: str, value: Any) -> tuple[Any, str, Any]:
+    """Sets or removes an attribute, or a key of a dictionary. Returns the swap that undoes that."""
+    is_dict = isinstance(owner, dict)
+    before = (owner if is_dict else vars(owner)).get(name, _ABSENT)
+    if value is not _ABSENT:
+        (operator.setitem if is_dict else setattr)(owner, name, value)
+    elif before is not _ABSENT:
+        (operator.delitem if is_dict else delattr)(owner, name)
+    return owner, name, before
