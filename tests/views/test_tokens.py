@@ -1,12 +1,12 @@
 """A sampler of tokens in the page."""
 
 import csv
+import re
 
 import pytest
 from playwright.sync_api import expect
 
 from tests.auditing.tokens import zoo
-from tests.support import wait_until
 
 pytestmark = pytest.mark.browser
 
@@ -24,7 +24,7 @@ def test_tokens_are_drawn_by_rank_saved_linked_and_audited(visit, server, tmp_pa
     tab.type("Top-k", "51")
     tab.type("Vocabulary", "262,144")
     expect(tab.control("Target")).to_be_hidden()
-    wait_until(lambda: "vocabulary=262144" in tab.page.url)
+    expect(tab.page).to_have_url(re.compile("vocabulary=262144"))
 
     tab.reload("Running")
     tab.sees("The target: temperature 0.7, then top-k 51")

@@ -349,7 +349,7 @@ class SamplerSettings(DrawSettings):
         None, bounds=(1, 10**9), label="Agents", doc="Repeats the table. Empty: as typed."
     )
     vocabulary = param.Integer(
-        4096,
+        1024,
         bounds=(2, MAX_VOCABULARY),
         label="Vocabulary",
         doc="Tokens in a row. Their logits are made up, to fall off as a language model's do.",

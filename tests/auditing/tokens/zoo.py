@@ -55,6 +55,7 @@ FAULTS = {
     "top-k-long": Fault("topk(K)", "topk(K + 1)", _K),
     "top-k-short": Fault("x < x.topk(K)", "x < x.topk(K - 1)", _K),
     "top-k": Fault("topk(K)", "topk(10)", _K),
+    "top-p": Fault(">= P", ">= 0.8", _P),
     "top-p-ignored": Fault("keep_p(keep_k(tempered))", "keep_k(tempered)"),
     "top-p-short": Fault("- probs >= P", ">= P\n    cut[..., 0] = False"),
     "top-p-long": Fault(

@@ -6,6 +6,7 @@ A sampler fails only if no order fits. Its own is among them, so trying several 
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import scipy
@@ -22,6 +23,11 @@ LEAST_TAIL = 64
 """A tail has at least so many tokens."""
 
 _MOST_CAUSES, _SHOWN_RANKS = 3, 16
+_DRAWS_TO_GUESS = 1000  # With fewer, a cause is named only if no other fits.
+_COMMON_VALUES: list[tuple[str, Any]] = [
+    *(("top_p", n / 100) for n in (*range(10, 100, 5), 92, 98, 99)),
+    *(("min_p", n / 100) for n in (1, 2, 3, 5, 10, 15, 20, 30)),
+]
 _FIX = (
     "Check that the declared options are those in use, that each thread reads its own row, and "
     "that the noise and the sums are float32 or better."
@@ -44,7 +50,8 @@ class Judge:
             return None
         finding = _describe(tally, min(seen, key=lambda each: each.misfit))
         causes = list({mistake.cause: mistake for mistake in self._explanations()}.values())
-        if not 0 < len(causes) <= _MOST_CAUSES:
+        draws = sum(int(each.trials.sum()) for each in self._tallies)
+        if not 0 < len(causes) <= (_MOST_CAUSES if draws >= _DRAWS_TO_GUESS else 1):
             return finding
         message = f"{finding.message} The draws fit {'; or '.join(c.words for c in causes)}."
         evidence = finding.evidence | {"cause": causes[0].cause}
@@ -65,15 +72,19 @@ class Judge:
             return fitting
         if all(_are_places(tally, self.orders) for tally in self._tallies):
             return [mistakes.unsorted(self._declared)]
-        return next(([mistake] for mistake in self._looser(orders) if self._fits(mistake)), [])
+        return [*filter(self._fits, self._looser(orders))]
 
     def _looser(self, orders: list[Filters]) -> Iterator[Mistake]:
-        top_k = max(map(_deepest, self._tallies))
-        for order in replace(self._declared, top_k=top_k).orders():
-            yield mistakes.other_top_k(order)
-        if temperature := _fitted_temperature(self._tallies[0]):
+        """Yields the mistakes that have a number to be fitted, or a token that may do anything."""
+        declared = self._declared
+        values = [("top_k", max(map(_deepest, self._tallies))), *_COMMON_VALUES]
+        for name, value in values:
+            for order in replace(declared, **{name: value}).orders():
+                yield mistakes.other_value(order, name)
+        temperature = _fitted_temperature(self._tallies[0])
+        if temperature and not math.isclose(temperature, declared.temperature, rel_tol=0.02):
             yield from (mistakes.other_temperature(order, temperature) for order in orders)
-        if self._declared.truncates:
+        if declared.truncates:
             yield from map(mistakes.not_renormalised, orders)
 
 

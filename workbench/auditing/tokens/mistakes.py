@@ -78,9 +78,11 @@ def other_temperature(right: Filters, temperature: float) -> Mistake:
     return Mistake("temperature", words, fix, replace(right, temperature=temperature))
 
 
-def other_top_k(found: Filters) -> Mistake:
-    words = f"a top-k of about {found.top_k:,}" if found.top_k > 1 else "an argmax"
-    return Mistake("top-k", words, "If that is meant, declare it with --top-k.", found)
+def other_value(found: Filters, setting: str) -> Mistake:
+    """A filter that was declared with another value, or not at all."""
+    name = setting.replace("_", "-")
+    words = "an argmax" if found.top_k == 1 else f"a {name} of about {getattr(found, setting):,}"
+    return Mistake(name, words, f"If that is meant, declare it with --{name}.", found)
 
 
 def unsorted(right: Filters) -> Mistake:
