@@ -267,8 +267,9 @@ class Host:
         for key in wanted:
             if key not in self._libraries:
                 module, _, kind = _LIBRARIES[key].partition(":")
-                made = getattr(importlib.import_module(f"{__package__}.{module}"), kind)
-                self._libraries[key] = made(self)
+                # While the library itself is being imported, its parts may import it again.
+                if made := getattr(importlib.import_module(f"{__package__}.{module}"), kind, None):
+                    self._libraries[key] = made(self)
         return bool(wanted)
 
     def _on_tensor_sent(self) -> None:

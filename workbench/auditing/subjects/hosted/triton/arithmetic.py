@@ -47,7 +47,7 @@ def rounded(value: Value, element: str) -> Value:
         return value
     bits = value.view("i4")
     nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000
-    return np.where(np.isnan(value), np.float32("nan"), nearest.view("f4"))
+    return np.asarray(np.where(np.isnan(value), np.float32("nan"), nearest.view("f4")))
 
 
 def whole(value: Value, kind: Type) -> Value:
@@ -259,6 +259,11 @@ def _clamp(operation: Operation, x: Value, low: Value, high: Value) -> Any:
     return np.fmin(np.fmax(x, low), high)
 
 
+def _make_range(operation: Operation) -> Value:
+    (start,), (end,) = operation.numbers["start"], operation.numbers["end"]
+    return np.arange(start, end, dtype="i4")[:, None]
+
+
 def _reshape(operation: Operation, value: Value) -> Value:
     shape = operation.types[-1].shape if len(operation.types) > 1 else ()
     return whole(value, operation.types[0]).reshape(*shape, value.shape[-1])
@@ -309,9 +314,7 @@ _TYPED: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("arith.bitcast", "tt.bitcast"), _bitcast),
     **dict.fromkeys(("tt.splat", "tt.broadcast"), lambda _, x: x),
     **dict.fromkeys(("tt.reshape", "tt.unsplat"), _reshape),
-    "tt.make_range": lambda op: np.arange(*op.numbers["start"], *op.numbers["end"], 1, "i4")[
-        :, None
-    ],
+    "tt.make_range": _make_range,
     "tt.expand_dims": _expand,
     "tt.trans": lambda op, x: whole(x, op.types[0]).transpose(*op.numbers["order"], -1),
     "tt.join": lambda op, a, b: np.stack(_alike(op, a, b), -2),

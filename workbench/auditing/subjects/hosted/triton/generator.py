@@ -41,7 +41,7 @@ class Draw(NamedTuple):
     def lanes(self, value: Value) -> Value:
         """Lists a value for each lane of each active program, one program after another."""
         by_program = np.moveaxis(np.broadcast_to(value, self.shape), -1, 0)
-        return by_program[np.broadcast_to(self.active, self.shape[-1])].ravel()
+        return np.ravel(by_program[np.broadcast_to(self.active, self.shape[-1])])
 
     def pair(self, first: int) -> Value:
         low, high = (unsigned(word).astype("u8") for word in self.inputs[first : first + 2])

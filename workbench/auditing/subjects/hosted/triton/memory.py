@@ -28,7 +28,7 @@ _MASK_IT = (
 )
 _OWN_ELEMENTS = "Give each program its own elements, by tl.program_id, or use an atomic."
 
-_ATOMICS: dict[str, Callable[..., Value]] = {
+_ATOMICS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("add", "fadd"), np.add),
     "and": np.bitwise_and,
     "or": np.bitwise_or,
@@ -104,12 +104,12 @@ class Tensors:
             (n - 1) * step for n, step in zip(argument.shape, argument.stride(), strict=True)
         )
         size = (last + 1) * argument.element_size() if argument.numel() else 0
-        content = (ctypes.c_ubyte * size).from_address(argument.data_ptr())
+        content: Any = (ctypes.c_ubyte * size).from_address(argument.data_ptr())
         return np.array([self._add(_Tensor(name, np.frombuffer(content, np.uint8)))], "i8")
 
     def from_addresses(self, addresses: Value, name: str = "a tensor") -> Value:
         """Turns integers into pointers. One that leads to no tensor stays as it is."""
-        pointers = addresses.copy()
+        pointers: Value = addresses.copy()
         for address in np.unique(addresses).tolist():
             if found := self._find(address, name):
                 pointers[addresses == address] = found
@@ -226,7 +226,7 @@ def advanced(pointers: Value, offsets: Value, element: str) -> Value:
 
 
 def _addresses(touch: _Touch) -> Value:
-    return touch.tensor.address + touch.indices * touch.size
+    return np.asarray(touch.tensor.address + touch.indices * touch.size)
 
 
 def _outside(name: str, indices: Value, length: int, programs: Value, does: str) -> ProgramError:

@@ -197,7 +197,7 @@ class _Driver:
     def get_device_capability(self, _: Any = None) -> tuple[int, int]:
         return divmod(EMULATED_ARCHITECTURE, 10)
 
-    def get_benchmarker(self) -> Callable[..., Any]:
+    def get_benchmarker(self) -> Any:
         """An autotuner may keep this for good, so it is the one that a card would give."""
         return triton.testing.do_bench
 

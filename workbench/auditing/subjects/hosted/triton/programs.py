@@ -266,7 +266,8 @@ class Programs:
 
     def _load(self, operation: Operation, given: Values, active: Value, _: Scope) -> Values:
         """A masked lane without `other` gets 0, as in the code that Triton makes for NVIDIA."""
-        pointers, mask, other = (*given, *(_ALL, 0)[len(given) - 1 :])
+        pointers, mask = given[0], given[1] if len(given) > 1 else _ALL
+        other: Any = given[2] if len(given) > 2 else 0
         element = operation.types[0].element
         if not operation.types[0].is_pointer:
             pointers, mask = _block_lanes(operation, pointers)
