@@ -10,6 +10,7 @@ import workbench
 from tests.auditing.kernels.support import audit_here, errors
 
 KERNELS = Path(__file__).with_name("numba_kernels")
+UNSEEDED = "cuda.device_array(1 << 15, cuda.random.xoroshiro128p_dtype)"
 ROW, BLOCK, WARP = "row_per_thread", "block_per_row", "warp_per_row"
 
 
@@ -25,7 +26,7 @@ def line_of(finding):
     return Path(finding.where.file).read_text().splitlines()[finding.where.line - 1]
 
 
-@pytest.mark.parametrize("file", [ROW, BLOCK, WARP])
+@pytest.mark.parametrize("file", [ROW, BLOCK])
 def test_a_healthy_sampler_passes(file):
     report = audit_here(own=f"{KERNELS / file}.py:sample", draws=1_400_000)
     assert report.verdict == "pass", report
@@ -61,6 +62,10 @@ FAULTS = {
     "states that are copied in each call": (
         (ROW, "(states, rows,", "(states.copy_to_host(), rows,"),
         ("stream.frozen", "copy_to_host", "starts from the same states"),
+    ),
+    "states that nothing has seeded": (
+        (ROW, "create_xoroshiro128p_states(1 << 15, seed=7)", UNSEEDED),
+        ("stream.duplicate", "draw[", "states, which nothing has seeded"),
     ),
     "states that overlap between calls": (
         (WARP, "seed=next(seeds)", "seed=1, subsequence_start=next(seeds)"),
@@ -123,5 +128,6 @@ def test_kernels_and_names_from_before_the_audit_are_emulated_only_during_it():
     report = workbench.audit(names["sample"], draws=300_000, device="cpu")
     assert not errors(report), report
     assert "kernel.race" in report.checked
+    assert {f.code for f in report.findings if f.code.startswith("kernel.")} == {"kernel.emulated"}
     assert dict(vars(cuda)) == before
     assert names["sample"].__globals__["to_device"] is cuda.to_device

@@ -59,7 +59,7 @@ class SeedingLog:
         *earlier, use = self._uses
         before = next((each for each in reversed(earlier) if each.where == use.where), None)
         reseeding = use.seeding if before and before.seeding else None
-        words = np.ascontiguousarray(use.states).view(np.uint8).reshape(len(use.states), -1)
+        words = np.ascontiguousarray(use.states).view(np.uint8).reshape(use.states.size, -1)
         if not self._last and len(np.unique(words, axis=0)) < len(words):
             fix = "Make them with create_xoroshiro128p_states."
             yield use.where, f"This launch is given {use.name}, which nothing has seeded.", fix
