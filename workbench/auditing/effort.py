@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
+from workbench.auditing.statistics.sequential import CONCLUSIVE_BIAS
 from workbench.auditing.subjects.base import Draw, Shape
 
 Steps = Iterator[None]
@@ -26,10 +27,12 @@ class Effort:
     """An audit's budget of seconds or draws, and how much of it is spent.
 
     If `draws` is given, the clock decides nothing, and a seed repeats the audit.
+    The subject's `tolerance` says how many draws a pass takes.
     """
 
-    def __init__(self, seconds: float, draws: int | None) -> None:
+    def __init__(self, seconds: float, draws: int | None, tolerance: float) -> None:
         self._seconds, self._draws = seconds, draws
+        self._to_pass = _TO_PASS / (1 - tolerance / CONCLUSIVE_BIAS) ** 2
         self._worked = 0.0
         self._since: float | None = None
         self.is_timed = not draws
@@ -116,7 +119,9 @@ class Effort:
 
         It also leaves an earlier probe time for calls that take `call_seconds` in all.
         """
-        whole = max(draws / (1 - _BEFORE_THE_LAST / 2), (draws - _TO_PASS) / (1 - _BEFORE_THE_LAST))
+        whole = max(
+            draws / (1 - _BEFORE_THE_LAST / 2), (draws - self._to_pass) / (1 - _BEFORE_THE_LAST)
+        )
         if self._draws:
             return "draws", _rounded_up(max(1.1 * whole, 1.5 * self._draws))
         seconds = max(whole / max(rate, self._rate), call_seconds / _PATIENCE, self._seconds)
@@ -158,11 +163,11 @@ class Effort:
 
     def _scaled(self, share: float) -> float:
         """Cuts an early probe's share by up to half, where that lets the last one reach a pass."""
-        if share >= _BEFORE_THE_LAST / 2 or self.budget < _TO_PASS:
+        # The budget rests on a few calls, so the pace so far says more.
+        expected = self.drawn / self.progress if self.drawn else self.budget
+        if share >= _BEFORE_THE_LAST / 2 or max(expected, self.budget) < self._to_pass:
             return share
-        # The budget comes from the quickest call. The pace so far may be well below that.
-        expected = min(self.budget, self.drawn / self.progress if self.drawn else math.inf)
-        return share * min(1, max(0.5, (1 - _TO_PASS / expected) / _BEFORE_THE_LAST))
+        return share * min(1, max(0.5, (1 - self._to_pass / expected) / _BEFORE_THE_LAST))
 
 
 def _rounded_up(value: float) -> int:

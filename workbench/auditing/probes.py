@@ -105,7 +105,7 @@ class Probes:
             require_memory(subject.backend, 100 * math.prod(self._fixed), "That shape", "shape")
         self._settings, self._alpha = settings, settings.alpha / _STATISTICAL_TESTS
         self.evidence = Evidence()
-        self.effort = Effort(settings.seconds, settings.draws)
+        self.effort = Effort(settings.seconds, settings.draws, subject.tolerance)
         self.counting_rate = 0.0
         """Draws a second in the latest probe that counted."""
         self._stream_seconds = 0.0

@@ -79,6 +79,7 @@ class Runtime:
 
         yield JITFunction, "run", launch
         yield interpreter.InterpretedFunction, "run", launch
+        yield interpreter.InterpretedFunction, "__getitem__", JITFunction.__getitem__
         yield Autotuner, "run", tune
         drivers = triton.runtime.driver
         yield drivers, "_active" if "_active" in vars(drivers) else "active", _Driver(self._guarded)
@@ -251,7 +252,7 @@ def _refusal(kernel: Any, error: Any) -> RefusedError:
 
 @functools.cache
 def _compilable(kernel: Any) -> Any:
-    return JITFunction(kernel.fn, **kernel.kwargs)
+    return JITFunction(kernel.fn, **kernel.rewriter.kwargs)
 
 
 @contextmanager
