@@ -113,7 +113,9 @@ def allocate(host: Host, shape: Any, dtype: Any, strides: Any, order: Any) -> ND
     size = math.prod(shape) * dtype.itemsize
     if strides and size:
         size = dtype.itemsize + int(np.dot(np.subtract(shape, 1), strides))
-    return np.ndarray(shape, dtype, host.memory.allocate(size), strides=strides, order=order)
+    memory = host.memory.allocate(size)
+    array: NDArray[Any] = np.ndarray(shape, dtype, memory, strides=strides, order=order)
+    return array
 
 
 def on_device(host: Host, value: Any) -> NDArray[Any] | None:

@@ -48,7 +48,8 @@ class CheckedLower(Lower):  # type: ignore[misc]
         self._label = next(label for label, each in self.blocks.items() if each is block)
 
     def lower_inst(self, inst: Any) -> None:
-        builder, value = self.builder, getattr(inst, "value", None)
+        builder = self.builder
+        value: Any = getattr(inst, "value", None)
         builder.where = Where(inst.loc.filename, inst.loc.line)
         operation = value.op if isinstance(value, ir.Expr) else None
         if self.metadata["is_kernel"] and (operation == "call" or isinstance(inst, ir.Return)):

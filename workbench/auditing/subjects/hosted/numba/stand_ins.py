@@ -1,9 +1,10 @@
 """Swaps what a function names from `numba.cuda` for what emulates it, however it was imported."""
 
-import functools
+import contextlib
 import importlib
 import inspect
 import math
+import operator
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -27,11 +28,11 @@ for _module in ("random", "libdevice"):
 
 def _by_identity(module: ModuleType, stand_ins: dict[str, Any]) -> dict[int, Any]:
     """Leaves out the names that this version of the module lacks."""
-    found = {
-        id(functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), module)): value
-        for name, value in stand_ins.items()
-    }
-    return {key: value for key, value in found.items() if key != id(None)}
+    found = {}
+    for name, stand_in in stand_ins.items():
+        with contextlib.suppress(AttributeError):
+            found[id(operator.attrgetter(name)(module))] = stand_in
+    return found
 
 
 _VALUES = _by_identity(cuda, operations.VALUES)
