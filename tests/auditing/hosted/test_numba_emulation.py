@@ -211,7 +211,8 @@ def test_device_arrays_are_copies_with_views(host):
             double[1, 3, stream](array[1])
             double[1, 2](array.reshape(-1)[::5])
             array[0, 1] = 7
-        assert start.elapsed_time(cuda.event()) >= 0
+        assert start.elapsed_time(cuda.event().record(stream)) >= 0
+        assert cuda.current_context().device.MAX_THREADS_PER_BLOCK == 1024
         assert array.copy_to_host().tolist() == [[0, 7, 2], [6, 8, 20]]
         torch.as_tensor(array, device="cuda")[0, 0] = 1
         assert cuda.from_cuda_array_interface(array.__cuda_array_interface__)[0, 0] == 1

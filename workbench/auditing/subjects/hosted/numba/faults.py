@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from workbench.auditing.subjects.base import MisbehavedError
+from workbench.auditing.subjects.hosted.cuda_c.device import LARGEST_BLOCK, LARGEST_GRID
 from workbench.auditing.subjects.hosted.host import not_emulated
 from workbench.auditing.subjects.hosted.launch import KernelLaunch
 from workbench.auditing.subjects.hosted.numba.arguments import ArrayArgument
-from workbench.auditing.subjects.hosted.numba.host_api import MAX_BLOCK_SHAPE, MAX_GRID_SHAPE
 from workbench.auditing.subjects.hosted.numba.state import (
     ABSENT_LANE,
     ATOMIC,
@@ -53,7 +53,7 @@ def refused_launch(
 ) -> KernelFaultError | None:
     """Returns the error if a GPU would not start this launch."""
     block, shared = launch.block or (), program.shared_bytes + dynamic_bytes
-    shapes = zip((*launch.grid, *block), (*MAX_GRID_SHAPE, *MAX_BLOCK_SHAPE), strict=True)
+    shapes = zip((*launch.grid, *block), (*LARGEST_GRID, *LARGEST_BLOCK), strict=True)
     if math.prod(block) > MAX_BLOCK or not all(1 <= size <= most for size, most in shapes):
         kind, what = "gpu-refused", f"a grid of {launch.grid} and blocks of {block}"
         fix = f"A block has 1 to {MAX_BLOCK:,} threads, and a grid 1 to 65,535 blocks in y and z."

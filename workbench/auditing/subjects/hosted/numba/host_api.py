@@ -1,7 +1,6 @@
 """What host code calls in `numba.cuda`: decorators, memory, streams and the device."""
 
 import contextlib
-import time
 from collections import namedtuple
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
@@ -14,6 +13,8 @@ from numba.core import sigutils
 from numba.cuda.cudadrv import devicearray
 from numba.cuda.decorators import jit as real_jit
 
+from workbench.auditing.subjects.hosted.cuda_c import device as card
+from workbench.auditing.subjects.hosted.cuda_c.stand_ins import ignored
 from workbench.auditing.subjects.hosted.host import Host
 from workbench.auditing.subjects.hosted.numba.arrays import (
     DeviceArray,
@@ -22,13 +23,8 @@ from workbench.auditing.subjects.hosted.numba.arrays import (
     on_device,
 )
 from workbench.auditing.subjects.hosted.numba.compiler import declare, declared
-from workbench.auditing.subjects.hosted.numba.state import WARP
-from workbench.cuda.machine import MAX_BLOCK, SHARED_BYTES
-from workbench.cuda.source.compiler import EMULATED_ARCHITECTURE
 
-MAX_BLOCK_SHAPE, MAX_GRID_SHAPE = (MAX_BLOCK, MAX_BLOCK, 64), (2**31 - 1, 2**16 - 1, 2**16 - 1)
 _MemoryInfo = namedtuple("_MemoryInfo", "free total")
-_MEMORY = 4 << 30
 
 
 def stand_ins(host: Host) -> dict[str, Any]:
@@ -72,9 +68,9 @@ def stand_ins(host: Host) -> dict[str, Any]:
         views = [DeviceArray(array) for array in arrays]
         yield views[0] if len(views) == 1 else views
 
-    device, mapped_array = _Device(host), array_of(lambda values: values.view(MappedArray))
-    devices = _Devices([device])
-    context = _Context(host, device)
+    device, mapped_array = Context.device, array_of(lambda values: values.view(MappedArray))
+    devices = Devices([device])
+    context = Context()
     streams = "stream default_stream legacy_default_stream per_thread_default_stream"
     return {
         "jit": jit,
@@ -86,13 +82,13 @@ def stand_ins(host: Host) -> dict[str, Any]:
         "as_cuda_array": as_cuda_array,
         "from_cuda_array_interface": from_interface,
         "mapped": mapped,
-        **dict.fromkeys(("pinned", "defer_cleanup", "profiling"), _no_context),
-        **dict.fromkeys((*streams.split(), "external_stream"), _Stream),
-        "event": _Event,
-        "event_elapsed_time": _Event.elapsed_time,
-        **dict.fromkeys(("synchronize", "close", "profile_start", "profile_stop"), _nothing),
+        **dict.fromkeys(("pinned", "defer_cleanup", "profiling"), card.Idle),
+        **dict.fromkeys((*streams.split(), "external_stream"), Stream),
+        "event": Event,
+        "event_elapsed_time": Event.elapsed_time,
+        **dict.fromkeys(("synchronize", "close", "profile_start", "profile_stop"), ignored),
         **dict.fromkeys(("is_available", "detect", "is_supported_version"), lambda: True),
-        "cuda_error": _nothing,
+        "cuda_error": ignored,
         "gpus": devices,
         "list_devices": lambda: devices,
         "select_device": lambda device_id: device,
@@ -120,88 +116,43 @@ def jit(func_or_sig: Any = None, *args: Any, **options: Any) -> Any:
     return decorate
 
 
-def _nothing(*_: Any, **__: Any) -> None:
-    pass
-
-
-def _no_context(*_: Any) -> contextlib.nullcontext[None]:
-    return contextlib.nullcontext()
-
-
-class _Stream:
-    """Every launch has ended before it returns, so a stream never has work to wait for."""
-
-    handle = 0
-    synchronize = _nothing
-
-    def __init__(self, ptr: int = 0) -> None:
-        pass
-
+class Stream(card.Idle):
     def __int__(self) -> int:
         return 0
 
-    def auto_synchronize(self) -> contextlib.nullcontext["_Stream"]:
-        return contextlib.nullcontext(self)
+    def auto_synchronize(self) -> "Stream":
+        return self
 
     def add_callback(self, callback: Callable[..., Any], arg: Any = None) -> None:
         callback(self, 0, arg)
 
 
-class _Event:
-    synchronize = wait = _nothing
+class Event(card.Event):
+    wait = ignored
 
-    def __init__(self, timing: bool = True) -> None:
-        self.record()
-
-    def record(self, stream: Any = 0) -> None:
-        self._recorded_at = time.perf_counter()
-
-    def query(self) -> bool:
-        return True
-
-    def elapsed_time(self, evtend: "_Event") -> float:
-        return 1000 * (evtend._recorded_at - self._recorded_at)
+    def elapsed_time(self, evtend: "Event") -> float:
+        return self.time_till(evtend)
 
 
-class _Partial:
-    """Stands in for a part of one of the driver's objects, and refuses the rest by name."""
-
-    def __init__(self, host: Host) -> None:
-        self._host = host
+class Device(card.Idle):
+    id, compute_capability, supports_float16 = 0, card.CAPABILITY, False
+    reset = ignored
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        self._host.refuse(f"the {type(self).__name__[1:].lower()}'s {name}")
+        return (
+            card.ATTRIBUTES[name] if name.isupper() or name == "name" else super().__getattr__(name)
+        )
 
 
-class _Device(_Partial, contextlib.nullcontext[None]):
-    id, name = 0, b"CPU, emulating CUDA"
-    compute_capability = divmod(EMULATED_ARCHITECTURE, 10)
-    supports_float16 = False
-    WARP_SIZE, MULTIPROCESSOR_COUNT = WARP, 8
-    MAX_THREADS_PER_BLOCK = MAX_THREADS_PER_MULTIPROCESSOR = MAX_BLOCK
-    MAX_THREADS_PER_MULTI_PROCESSOR = MAX_BLOCK
-    MAX_SHARED_MEMORY_PER_BLOCK = SHARED_BYTES
-    MAX_BLOCK_DIM_X, MAX_BLOCK_DIM_Y, MAX_BLOCK_DIM_Z = MAX_BLOCK_SHAPE
-    MAX_GRID_DIM_X, MAX_GRID_DIM_Y, MAX_GRID_DIM_Z = MAX_GRID_SHAPE
-    enter_result = None
-    reset = _nothing
-
-
-class _Devices(list[_Device]):
+class Devices(list[Device]):
     @property
-    def current(self) -> _Device:
+    def current(self) -> Device:
         return self[0]
 
 
-class _Context(_Partial):
-    synchronize = reset = push = pop = _nothing
-    deallocations = SimpleNamespace(clear=_nothing)
-
-    def __init__(self, host: Host, device: _Device) -> None:
-        super().__init__(host)
-        self.device = device
+class Context(card.Idle):
+    device, deallocations = Device(), SimpleNamespace(clear=ignored)
+    reset = push = pop = ignored
 
     def get_memory_info(self) -> _MemoryInfo:
-        return _MemoryInfo(_MEMORY, _MEMORY)
+        return _MemoryInfo(*card.memory_info())
