@@ -67,7 +67,7 @@ class KernelSubject(Subject):
         return self.backend.kind == "cpu"
 
     def bind_call(self, inputs: list[torch.Tensor], shape: tuple[int, ...]) -> Call:
-        self._build(inputs[0].shape)
+        self.prepare(inputs[0].shape)
         arrays = self._by_role(inputs)
 
         def call() -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -86,12 +86,16 @@ class KernelSubject(Subject):
         return self._sampler.prepare(LaunchShape(*inputs[0].shape)).bare_launch()
 
     def bind(self, probs: Floats) -> Draw:
+        self.prepare(probs.shape)
+        return super().bind(probs)
+
+    def bind_inputs(self, given: list[torch.Tensor]) -> Draw:
         """Asks for all rounds at once, since each request crosses to another process."""
-        arrays = self._arrays(probs)
+        arrays, width = self._by_role(given), given[0].shape[-1]
 
         def draw(rounds: int) -> torch.Tensor:
             actions = self._as_tensor(self._sampler.draw(arrays, rounds).actions)
-            return whole_actions(actions, probs.shape[-1]).int()
+            return whole_actions(actions, width).int()
 
         return draw
 
@@ -170,7 +174,7 @@ class KernelSubject(Subject):
             why = f"more than {MAX_BLOCK:,} agents do not fit in a block"
             evidence.skip(f"{why}; --block flattens the launch.", WIDE_LAUNCH)
 
-    def _build(self, shape: tuple[int, ...]) -> None:
+    def prepare(self, shape: tuple[int, ...]) -> None:
         """Builds the kernel for this shape. Only then is it known which inputs it takes."""
         session = self._sampler.prepare(LaunchShape(*shape))
         if not self._input_roles:
@@ -187,7 +191,7 @@ class KernelSubject(Subject):
             self._types = {a.role: a.type for a in session.plan.calls[_SAMPLER].arguments}
 
     def _arrays(self, probs: Floats) -> dict[str, Array]:
-        self._build(probs.shape)
+        self.prepare(probs.shape)
         return self._by_role(self.inputs(probs))
 
     def _by_role(self, inputs: list[torch.Tensor]) -> dict[str, Array]:
