@@ -147,11 +147,12 @@ def test_neither_a_link_nor_another_browser_tab_costs_the_typed_text():
         ({"sampler": "tanh"}, "low high"),
         ({"sampler": "ou"}, "theta dt"),
         ({"own": str(Path(__file__).parents[2] / "Makefile")}, ""),
-        ({"own": "a.py:f"}, "kind dtype logits mask numpy timeout"),
+        ({"own": "a.py:f"}, "kind dtype logits mask temperature top_k top_p min_p numpy timeout"),
         ({"own": "a.py:f", "kind": "ou"}, "kind dtype std low high theta dt numpy timeout"),
         (
             {"own": "a.cu:f"},
-            "kind dtype logits args init init_args include define block grid shared timeout",
+            "kind dtype logits temperature top_k top_p min_p "
+            "args init init_args include define block grid shared timeout",
         ),
     ],
 )
@@ -179,6 +180,15 @@ def test_a_hidden_option_has_no_effect_and_comes_back_with_its_sampler(view, eng
         with closing(kind(engine)) as other:
             other.refresh()
         assert (other.form.asked.own, other.form.asked.logits) == (view.form.asked.own, True)
+
+
+def test_what_cannot_be_emulated_is_inconclusive_and_named(view, tmp_path):
+    path = tmp_path / "graphed.py"
+    path.write_text("import torch\ndef f(p):\n    p.cuda()\n    torch.cuda.mem_get_info()\n")
+    view.form.fill({"own": f"{path}:f", "device": "cpu"})
+    says(view, "Inconclusive.")
+    says(view, "cannot be emulated")
+    assert "cannot be emulated" in view.record().report.reason
 
 
 def test_the_next_choice_or_save_runs_after_a_crash_a_hang_or_a_refusal(view, tmp_path, caplog):
