@@ -79,6 +79,7 @@ class Runtime:
 
         yield JITFunction, "run", launch
         yield interpreter.InterpretedFunction, "run", launch
+        yield interpreter.InterpretedFunction, "__getitem__", JITFunction.__getitem__
         yield Autotuner, "run", tune
         drivers = triton.runtime.driver
         yield drivers, "_active" if "_active" in vars(drivers) else "active", _Driver(self._guarded)
@@ -197,7 +198,7 @@ class _Driver:
     def get_device_capability(self, _: Any = None) -> tuple[int, int]:
         return divmod(EMULATED_ARCHITECTURE, 10)
 
-    def get_benchmarker(self) -> Callable[..., Any]:
+    def get_benchmarker(self) -> Any:
         """An autotuner may keep this for good, so it is the one that a card would give."""
         return triton.testing.do_bench
 
@@ -251,7 +252,7 @@ def _refusal(kernel: Any, error: Any) -> RefusedError:
 
 @functools.cache
 def _compilable(kernel: Any) -> Any:
-    return JITFunction(kernel.fn, **kernel.kwargs)
+    return JITFunction(kernel.fn, **kernel.rewriter.kwargs)
 
 
 @contextmanager
