@@ -55,7 +55,7 @@ class RankPlots:
         edges = {"left": "left", "right": "right", "bottom": "low", "top": "high"}
         band = add_glyph(each, Quad, source, color=GREY, alpha=0.35, line_alpha=0, **edges)
         series = self._add_series(each, "x", "")
-        look = {"color": RED, "marker": "triangle", "size": 12}
+        look: dict[str, Any] = {"color": RED, "marker": "triangle", "size": 12}
         outside = add_glyph(each, Scatter, source, x="x", y="outside", **look)
         add_legend(each, series | {"chance allows": band, "outside it": outside})
         add_legend(total, self._add_series(total, "last", "_total"))

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench.auditing.statistics.sequential import ROUNDING, Floats
-from workbench.samplers.settings import DrawSettings
+from workbench.samplers.settings import MAX_VOCABULARY, DrawSettings
 
 Ranks = NDArray[np.intp]
 """Counted from 0, the likeliest token first."""
@@ -51,7 +51,7 @@ class Filters:
     def declared(cls, settings: DrawSettings) -> "Filters":
         if settings.temperature == 0:
             return cls(top_k=1)
-        top_k = max(settings.top_k or 0, 0)
+        top_k = settings.top_k if 0 < (settings.top_k or 0) < MAX_VOCABULARY else 0
         return cls(settings.temperature or 1.0, top_k, settings.top_p or 1.0, settings.min_p or 0.0)
 
     def orders(self) -> list["Filters"]:

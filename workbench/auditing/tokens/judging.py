@@ -77,8 +77,8 @@ class Judge:
     def _looser(self, orders: list[Filters]) -> Iterator[Mistake]:
         """Yields the mistakes that have a number to be fitted, or a token that may do anything."""
         declared = self._declared
-        values = [("top_k", max(map(_deepest, self._tallies))), *_COMMON_VALUES]
-        for name, value in values:
+        top_k: tuple[str, Any] = "top_k", max(map(_deepest, self._tallies))
+        for name, value in [top_k, *_COMMON_VALUES]:
             for order in replace(declared, **{name: value}).orders():
                 yield mistakes.other_value(order, name)
         temperature = _fitted_temperature(self._tallies[0])

@@ -35,7 +35,8 @@ def _judge(
     targets = [tally.targets[order] for order in orders]
 
     def with_temperature(temperature: float) -> list[Floats]:
-        return [source.log_probs(temperature)[drawn] for source in (*targets, rows)]
+        truncated = [target.log_probs(temperature)[drawn] for target in targets]
+        return [*truncated, rows.log_probs(temperature)[drawn]]
 
     # Where the cut-off is open, so is the sum to divide by.
     is_known = np.all([t.is_certain & (np.arange(tally.width) < t.most) for t in targets], 0)[drawn]

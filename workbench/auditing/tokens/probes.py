@@ -9,6 +9,7 @@ from collections.abc import Generator
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from workbench.auditing.effort import Steps
 from workbench.auditing.probes import TOO_FEW, Probes
@@ -17,7 +18,7 @@ from workbench.auditing.settings import AuditSettings
 from workbench.auditing.statistics.frequencies import check_reach
 from workbench.auditing.statistics.sequential import Floats
 from workbench.auditing.statistics.streams import SYMBOLS
-from workbench.auditing.subjects.base import MisbehavedError, Shape, Subject
+from workbench.auditing.subjects.base import Draw, MisbehavedError, Shape, Subject
 from workbench.auditing.tokens import rows
 from workbench.auditing.tokens.filters import Filters
 from workbench.auditing.tokens.judging import LEAST_TAIL, Judge
@@ -41,15 +42,13 @@ from workbench.samplers.checks import (
 from workbench.samplers.settings import MAX_VOCABULARY
 
 _CHEAP_WIDTH, _TAIL_WIDTH = 64, 2048
-_LADDER = (512, _TAIL_WIDTH, 8192, 32_768, MAX_VOCABULARY)
+_LADDER = (512, _TAIL_WIDTH, 8192, 32_768, 131_072, MAX_VOCABULARY)
 _FEW_THREADS = (1, 4)
 _MOST_ENTRIES, _ENOUGH_THREADS = 2**19, 1024  # in a call
 _QUICK_CALL = 0.01  # seconds
 _SHARES_OF_ALPHA, _TESTS = 6, 8  # what the streams leave, for six tallies and two tests of reach
-_OFFSET = 100  # some models' logits lie there, and its exponential is no float32
+_OFFSET = 100  # some models' logits lie there, and e to that power is no float32
 _OFFSET_FIX = "Normalise the row first, with its largest logit subtracted before any exponential."
-
-_Checks = Generator[None, None, Tally]
 
 
 class _SettledError(Exception):
@@ -152,13 +151,18 @@ class TokenProbes(Probes):
             x.new_zeros(max(size, math.prod(known)))[:size].view(shape).copy_(x) for x in given
         ]
         try:
-            draw = subject.bind_inputs(spare)
-            draw(1)  # It may compile.
-            start = self.effort.seconds
-            is_right = (draw(1)[0].cpu().numpy() == one_hot.argmax(-1)).all()
+            seconds, actions = self._quickest(subject.bind_inputs(spare))
         except (MisbehavedError, SettingError):
             return None
-        return self.effort.seconds - start if is_right else None
+        return seconds if (actions.cpu().numpy() == one_hot.argmax(-1)).all() else None
+
+    def _quickest(self, draw: Draw) -> tuple[float, torch.Tensor]:
+        """Returns the time of the quicker of two calls, since one may compile, and the actions."""
+        times = [self.effort.seconds]
+        for _ in range(2):
+            actions = draw(1)
+            times.append(self.effort.seconds)
+        return float(np.diff(times).min()), actions
 
     def _climb(self) -> Generator[None, None, dict[Shape, float]]:
         """Returns ever wider shapes that the sampler takes in good time, with a call's seconds."""
@@ -175,14 +179,12 @@ class TokenProbes(Probes):
                     shape = self._subject.fit((*_FEW_THREADS, width), exact=False)
                     row = np.exp(rows.tail_row(self._filters, shape[2]))
                     draw = self._subject.bind(tile(row / row.sum(), *shape[:2]))
-                    draw(1)
-                start = self.effort.seconds
-                draw(1)
+                    seconds = self._quickest(draw)[0]
             except (MisbehavedError, SettingError) as error:
                 why = f"It does not take 1 × 4 rows of {width:,} tokens. {error}"
                 self.evidence.add([], LIMIT.note(why))
                 break
-            taken[shape] = self.effort.seconds - start
+            taken[shape] = seconds
             yield
             if shape[2] != width:
                 break
@@ -231,8 +233,12 @@ class TokenProbes(Probes):
     def _large_vocabularies(self) -> Steps:
         self.stage = "ever larger vocabularies"
         shares: dict[Shape, float] = {}
-        if self._declared:
-            shares[self._declared] = 0.3 if self._declared != self._fixed else 0.15
+        if declared := self._declared:
+            middle, takes_others = (*declared[:2], _TAIL_WIDTH), declared != self._fixed
+            is_between = takes_others and self._width < _TAIL_WIDTH < declared[2]
+            if is_between and self._time_of(middle, declared):
+                shares[middle] = 0.1
+            shares[declared] = 0.3 if takes_others else 0.15
         elif taken := (yield from self._climb()):
             *_, widest = taken
             for shape, seconds in taken.items():
@@ -267,23 +273,19 @@ class TokenProbes(Probes):
             evidence.add([TAIL])
 
     def _check(
-        self, logits: Floats, shape: Shape, share: float, offset: Floats | None = None
-    ) -> _Checks:
+        self, logits: Floats, shape: Shape, share: float, offset: Floats | float = 0
+    ) -> Generator[None, None, Tally]:
         """Spends a share of the effort on these rows, and records what they show."""
         effort, orders = self.effort, self._judge.orders
-        tally = Tally(
-            self._subject, logits, orders, self._alpha_each, 0 if offset is None else offset
-        )
+        tally = Tally(self._subject, logits, orders, self._alpha_each, offset)
         (draw, threads), start = tally.bind(*shape[:2]), effort.seconds
-        cost = max(
-            1, shape[2] / max(4 * _CHEAP_WIDTH, self._fixed[2] if self._fixed else self._width)
-        )
-        yield from effort.spend(draw, tally.add, threads, share, cost)
+        usual = max(4 * _CHEAP_WIDTH, self._fixed[2] if self._fixed else self._width)
+        yield from effort.spend(draw, tally.add, threads, share, cost=max(1, shape[2] / usual))
         self.counting_rate = int(tally.trials.sum()) / (effort.seconds - start)
         has_cut = tally.targets[orders[0]].most < shape[2]
         self.evidence.draws_with_zeros += int(tally.trials[has_cut].sum())
         finding = self._judge.check(tally)
-        if finding and offset is not None:
+        if finding and np.any(offset):
             finding = _blaming_the_offset(finding)
         self.evidence.add(FREQUENCY_CHECKS, finding)
         # A fault in the streams can be behind uneven counts, but behind nothing else.

@@ -17,8 +17,9 @@ from workbench.auditing.statistics.sequential import Floats
 from workbench.auditing.subjects.base import Subject
 from workbench.auditing.tokens.filters import Filters, Ranked, Ranks, Target
 from workbench.auditing.tokens.mistakes import Mistake, usual_mistakes
+from workbench.samplers.settings import MAX_VOCABULARY
 
-_CANDIDATE_TOKENS = 2**16
+_CANDIDATE_TOKENS, _WIDEST_CANDIDATE = 2**16, 4096
 _PLAIN = 0.1  # a separation that some hundred draws show; more is no better
 _FAINT = 1e-5  # one that takes millions
 _NAMING = 0.01  # the worth of telling two mistakes apart, beside that of finding one
@@ -28,12 +29,14 @@ _DECOY = 0.7
 
 def least_width(filters: Filters) -> int:
     """Returns a vocabulary in which each filter has something to cut. Kernels like powers of 2."""
-    return 1 << math.ceil(math.log2(max(16, filters.top_k + 4, min(4 / filters.top_p, 256))))
+    least = max(16, filters.top_k + 4, min(4 / filters.top_p, 256))
+    return min(1 << math.ceil(math.log2(least)), MAX_VOCABULARY)
 
 
 def telling_width(filters: Filters) -> int:
     """Returns one in which top-k also cuts enough for a later filter to show it."""
-    return least_width(replace(filters, top_k=filters.top_k + min(filters.top_k, 512)))
+    roomy = replace(filters, top_k=filters.top_k + min(filters.top_k, 512))
+    return min(least_width(roomy), _WIDEST_CANDIDATE)
 
 
 def lifelike_row(width: int) -> Floats:

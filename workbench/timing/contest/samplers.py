@@ -15,6 +15,7 @@ from workbench.auditing.job import probes_for
 from workbench.auditing.subjects.base import whole_actions
 from workbench.auditing.subjects.hosted.host import Host
 from workbench.auditing.subjects.opening import open_subject
+from workbench.auditing.tokens.filters import Filters
 from workbench.cuda.backend import Backend
 from workbench.cuda.devices import Choice
 from workbench.samplers.catalogue import GALLERY
@@ -33,7 +34,7 @@ from workbench.timing.settings import (
 )
 
 _WIDTHS = (2, 18, 64, 256)
-_VOCABULARIES = [(4, 8, 4096), (4, 8, MAX_ACTIONS)]
+_VOCABULARY = (4, 8, MAX_ACTIONS)
 _SQUASHES = {"tanh": torch.tanh, "softsign": torch.nn.functional.softsign}
 _EMULATED = "without a GPU it is only emulated, and that says nothing of its speed"
 
@@ -80,7 +81,7 @@ class SamplerEntrant(Entrant):
         subject, (envs, agents, width) = self._subject, size
         if subject.is_emulated:
             raise UntimedError(_EMULATED)
-        if (self._settings.top_k or 0) > width and not self._settings.shape:
+        if Filters.declared(self._settings).top_k > width and not self._settings.shape:
             raise UntimedError("its top-k is more than the row has")
         if subject.fit((envs, agents, width), exact=False) != size and not self._settings.shape:
             raise UntimedError("it does not take this shape")
@@ -143,7 +144,7 @@ def _sizes(settings: TimingSettings) -> list[Size]:
     if shape := settings.quick_audit.fixed_shape:
         return [shape]
     if settings.samples_tokens:
-        sizes = [(SWEPT_ROWS // 100, 100, width) for width in _WIDTHS[2:]] + _VOCABULARIES
+        sizes = [(SWEPT_ROWS // 100, 100, width) for width in _WIDTHS[2:]] + [_VOCABULARY]
         return [size for size in sizes if np.prod(size) <= settings.max_elements] or [(1, 1, 16)]
     rows = itertools.takewhile(
         lambda count: count * SWEPT_WIDTH <= settings.max_elements,

@@ -9,6 +9,7 @@ from workbench.auditing.subjects.kernel.faults import KernelFaultError
 from workbench.auditing.subjects.shapes import ShapeFinder
 
 _MOST_THREADS = LaunchShape(256, 64, 4)  # that any probe has
+_MOST_TOKENS = 2**20
 
 
 class HostShapes(ShapeFinder):
@@ -21,8 +22,10 @@ class HostShapes(ShapeFinder):
     def fit(self, shape: Shape, may_keep_states: bool) -> Shape:
         if may_keep_states and not self._found:
             # Host code often makes its generators' states in the first call, for that many threads.
-            top_k = min(self._subject.settings.top_k or 0, shape[2])  # A shorter row may not do.
-            self._failure(_MOST_THREADS._replace(k=max(_MOST_THREADS.k, top_k)))
+            envs, agents, k = _MOST_THREADS
+            if self._subject.settings.samples_tokens:  # A row may have to hold its top-k.
+                envs, k = max(1, min(envs, _MOST_TOKENS // (agents * shape[2]))), shape[2]
+            self._failure(LaunchShape(envs, agents, k))
         return self.nearest(LaunchShape(*shape))
 
     def _call(self, shape: LaunchShape) -> None:
