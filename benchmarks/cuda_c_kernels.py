@@ -28,7 +28,7 @@ def measure(path: Path) -> None:
     for _ in range(CALLS):
         host.run(lambda: sample(probs))
     rate = CALLS * 64 * 64 / (cpu_seconds() - start) / 1e6
-    print(f"{path.stem}: {rate:.2f} M draws/s with K = 4")
+    print(f"{path.stem}: {rate:.3g} M draws/s with K = 4")
     host.close()
 
 

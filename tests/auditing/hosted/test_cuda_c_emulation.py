@@ -244,7 +244,7 @@ def test_cupy_modules_have_templates_and_variables(host):
             load().get_function("times<3, float>")((1,), (4,), (tensor.data_ptr(),))
             load().get_function("add")((1,), (4,), (cp.asarray(tensor).data, cp.float32(1), 2))
         add = load().get_function("add")
-        with pytest.raises(TypeError, match="numpy.ndarray"):
+        with pytest.raises(TypeError, match="cannot be passed"):
             add((1,), (1,), (np.ones(4, np.float32), cp.float32(1), 1))
     assert tensor.tolist() == [1, 4, 6, 9]
     finding = stopped(host, lambda: add((1,), (1,), (cp.asarray(tensor), 1.0, 1)))
@@ -380,7 +380,7 @@ WAYS_TO_WRITE = {
         __global__ void percent(int* out) {
             out[0] = %(size)d %% 3;
             out[1] = 1;  // after a percent sign
-        }"""
+        }"""  # noqa: UP031
     % {"size": 4},
     "template": string.Template("""
         __global__ void dollars(int* out) {

@@ -13,6 +13,7 @@ struct Thread {
     int line;
     unsigned mask;
     u64 value;
+    const Lanes* lanes;  // what its last warp operation gathered
     unsigned warp_met_at;
     bool has_written;  // to an array of host code
 };
@@ -92,7 +93,7 @@ const Lanes& exchange(unsigned mask, u64 value, int line) {
     if (mask && !(mask >> lane() & 1)) fail("not-in-mask", "\"mask\":%u,\"lane\":%d", mask, lane());
     current->mask = mask, ++waiting_in_warps;
     wait(Thread::IN_WARP, line, __builtin_return_address(0), value);
-    return delivered[current - threads];
+    return *current->lanes;
 }
 
 void read_absent_lane(int source) {
@@ -106,7 +107,7 @@ inline bool release_warps() {
     for (unsigned i = 0; waiting_in_warps && i < block_size; ++i) {
         if (threads[i].state != Thread::IN_WARP) continue;
         const unsigned first = i & ~31u, mask = threads[i].mask;
-        Lanes lanes{};
+        Lanes& lanes = delivered[i] = {};  // All have read what was there, before any waits again.
         bool complete = true;
         for (unsigned j = 0; j < 32 && first + j < block_size; ++j) {
             const Thread& other = threads[first + j];
@@ -118,7 +119,7 @@ inline bool release_warps() {
         }
         for (unsigned j = 0; complete && j < 32; ++j) {
             if (!(lanes.present >> j & 1)) continue;
-            delivered[first + j] = lanes, threads[first + j].state = Thread::READY, --waiting_in_warps;
+            threads[first + j].lanes = &lanes, threads[first + j].state = Thread::READY, --waiting_in_warps;
             if (mask) threads[first + j].warp_met_at = now + 1;
         }
     }
