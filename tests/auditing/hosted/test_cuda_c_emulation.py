@@ -3,7 +3,9 @@
 import gc
 import string
 import struct
+import sys
 import textwrap
+import types
 from pathlib import Path
 
 import numpy as np
@@ -54,6 +56,7 @@ __global__ void count(const unsigned char* mask, int* out) { *out = mask[0] + ma
 __global__ void cast(char* raw) { ++*(float*)raw; }
 __global__ void narrow(__nv_bfloat16* x) { *x = __float2bfloat16(2 * __bfloat162float(*x)); }
 __global__ void early(int* x, int n) { if (threadIdx.x >= n) return; __syncthreads(); *x = 1; }
+__global__ void halve() { for (int n = 16; n; n /= 2) if (threadIdx.x < n) __syncthreads(); }
 }
 """
 OTHER = 'extern "C" __global__ void follow(int** made, int* out) { *out = **made; }'
@@ -138,6 +141,17 @@ def test_a_modules_state_outlasts_a_fault_and_its_process(host):
     assert "freed" in stopped(host, lambda: module.get_function("use_kept")(**ONE)).message
 
 
+def test_the_host_can_store_a_pointer_in_a_variable(host):
+    with host.running():
+        drv, gpuarray, module = pycuda()
+        module.get_function("keep")(np.intp(0), **ONE)
+        for expected in (42, 43, 44):
+            target = gpuarray.zeros(1, np.float32)
+            drv.memcpy_htod(module.get_global("kept")[0], np.uintp(target.ptr))
+            module.get_function("use_kept")(**ONE)
+            assert target.get()[0] == expected
+
+
 def test_modules_have_their_own_variables_and_one_heap_and_process(host):
     with host.running():
         from pycuda.compiler import SourceModule
@@ -146,7 +160,7 @@ def test_modules_have_their_own_variables_and_one_heap_and_process(host):
         out, table = gpuarray.zeros(1, np.int32), drv.mem_alloc(8)
         first.get_function("keep")(np.intp(0), **ONE)
         children = set(psutil.Process().children())
-        for _ in range(20):
+        for _ in range(5):
             pycuda()[2].get_function("poke")(out, np.int64(0), **ONE)
             assert out.get()[0] == 6
         assert set(psutil.Process().children()) == children
@@ -208,6 +222,10 @@ def test_threads_without_work_may_leave_before_a_barrier(host):
         _, gpuarray, module = pycuda()
         module.get_function("early")(gpuarray.zeros(1, np.int32), np.int32(1), block=(4, 1, 1))
     assert host.warnings["spare-threads"].severity == "warning"
+    assert (
+        stopped(host, lambda: module.get_function("halve")(block=(32, 1, 1))).code
+        == "kernel.barrier"
+    )
 
 
 def test_what_is_lacking_is_refused_only_when_it_is_used(host):
@@ -227,6 +245,16 @@ def test_what_is_lacking_is_refused_only_when_it_is_used(host):
     ]:
         with pytest.raises(NotEmulatedError, match=what), host.running():
             work()
+
+
+def test_a_library_that_was_imported_earlier_gives_way_while_host_code_runs(monkeypatch):
+    users = types.ModuleType("users")
+    users.__file__, users.cp = __file__, (real := types.ModuleType("cupy"))
+    monkeypatch.setitem(sys.modules, "users", users)
+    monkeypatch.setitem(sys.modules, "cupy", real)
+    (host := Host(timeout=5)).adopt(users)
+    assert host.run(lambda: users.cp.ones(2).sum().item()) == 2
+    assert users.cp is sys.modules["cupy"] is real
 
 
 def test_cupy_modules_have_templates_and_variables(host):

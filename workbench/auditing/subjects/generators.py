@@ -20,12 +20,14 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from workbench.auditing.subjects.hosted.numbers import WORDS, Chosen, RandomNumbers, Replaced
+from workbench.auditing.subjects.hosted.numbers import (
+    MARGIN,
+    WORDS,
+    Chosen,
+    RandomNumbers,
+    Replaced,
+)
 from workbench.samplers.loading import innermost_own_line
-
-_MARGIN = 2**-28
-"""How near an exponential comes to 0, and a float64 uniform to 1. Anything nearer is too rare to
-matter, and would accuse every sampler that adds 1e-10 inside a logarithm."""
 
 
 class _Law(NamedTuple):
@@ -130,7 +132,7 @@ class Generators(TorchFunctionMode):
             law, on_card = read(*args[1:], **(kwargs or {})), self._for_card or result.is_cuda
             bits = _bits(torch.finfo(result.dtype).eps)
             # A GPU's exponentials stop at 2⁻²⁴. The CPU's go on, and round to 0 in float16.
-            unit = _unit_value(law, chosen.word, bits, 2**-24 if on_card else _MARGIN)
+            unit = _unit_value(law, chosen.word, bits, 2**-24 if on_card else MARGIN)
             value = torch.tensor(law.shift + law.scale * unit, dtype=result.dtype)
             top = torch.tensor(law.shift + law.scale, dtype=result.dtype)
             if not law.is_exponential and value == top:  # torch never returns the upper end.
@@ -162,7 +164,7 @@ class Generators(TorchFunctionMode):
         shift, scale = (np.broadcast_to(x, values.shape).flat[chosen.number] for x in law[:2])
         bits = _bits(float(np.finfo(values.dtype).eps))
         # NumPy makes a float32 exponential from 23 bits, so it is 0 once in 8 million.
-        unit = _unit_value(law, chosen.word, bits, 0 if bits < 32 else _MARGIN)
+        unit = _unit_value(law, chosen.word, bits, 0 if bits < 32 else MARGIN)
         values.flat[chosen.number] = shift + scale * unit
         self._note(name, float(values.flat[chosen.number]), bits)
         return result if isinstance(result, np.ndarray) else type(result)(values)
@@ -181,7 +183,7 @@ def _unit_value(law: _Law, word: int, bits: int, least_exponential: float) -> fl
     """Turns the word into a uniform of that many bits, or into an exponential of mean 1."""
     if law.is_exponential:
         return max(-math.log1p(-(word >> 8) / 2**24), least_exponential)
-    return float(min(math.floor(word / WORDS * 2**bits) / 2**bits, 1 - _MARGIN))
+    return float(min(math.floor(word / WORDS * 2**bits) / 2**bits, 1 - MARGIN))
 
 
 def _public_name(generator: Any, name: str) -> str:

@@ -150,7 +150,7 @@ class HostedEmulator(Emulator):
         return self._process.poll() is None
 
     def parameter_sizes(self, entry: int) -> list[int]:
-        return np.frombuffer(self._require(_MEASURE, entry), np.int32).tolist()
+        return list(memoryview(self._require(_MEASURE, entry)).cast("i"))
 
     def variables(self, count: int) -> list[Variable]:
         """Describes the program's variables, which can then be uploaded and downloaded."""

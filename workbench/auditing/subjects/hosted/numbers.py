@@ -6,6 +6,9 @@ from typing import NamedTuple
 from workbench.core.findings import Where
 
 WORDS = 2**32
+MARGIN = 2**-28
+"""How near an exponential comes to 0, and a float64 uniform to 1. Anything nearer is too rare to
+matter, and would accuse every sampler that adds 1e-10 inside a logarithm."""
 
 
 class Chosen(NamedTuple):

@@ -45,9 +45,9 @@ def _causes(
     code: str, kernels: Sequence[Observed], advice: Advice
 ) -> Iterator[tuple[Observed, str, str, str]]:
     """Yields possible causes, the likeliest first: the kernel, its event, the cause and the fix."""
-    seeding = [kernel for kernel in kernels if "seeding" in kernel.events]
-    reseeding = [kernel for kernel in seeding if kernel.is_repeated]
-    for kernel in kernels:
+    repeated = [kernel for kernel in kernels if kernel.is_repeated]
+    reseeding = [kernel for kernel in repeated if "seeding" in kernel.events]
+    for kernel in repeated:
         if event := kernel.events.get("unseeded"):
             state = "of all zeros" if event["zeros"] else "that was never written"
             yield kernel, "unseeded", f"This line draws from a state {state}.", advice.unseeded
@@ -55,7 +55,7 @@ def _causes(
         for kernel in reseeding:
             yield kernel, "seeding", "Each launch seeds the generator again here.", advice.reseeded
         fix = "Store the copy back after the last draw, on every path; or draw through a pointer."
-        for kernel in kernels:
+        for kernel in repeated:
             if kernel.events.get("draw", {}).get("local"):
                 yield kernel, "draw", "This line advances a local copy of the state.", fix
         return
@@ -72,6 +72,6 @@ def _causes(
     fix = "Advance the offset by as many numbers as a launch draws, and keep the subsequence."
     for kernel in reseeding if code in (SERIAL.code, SHIFTED.code) else []:
         yield kernel, "seeding", "Each launch seeds the generator here.", fix + advice.offset
-    for kernel in seeding:
-        if not kernel.is_repeated:
+    for kernel in kernels:
+        if "seeding" in kernel.events and not kernel.is_repeated:
             yield kernel, "seeding", "The streams are seeded here.", ""

@@ -4,6 +4,7 @@
 namespace wb {
 
 inline int requests, replies;  // file descriptors
+inline int card_file = -1;     // with host code, what all its modules' processes share
 inline char events[1 << 16];
 inline size events_length;
 inline u64 round_number;

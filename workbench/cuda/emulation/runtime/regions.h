@@ -26,7 +26,6 @@ inline Region regions[SLOTS], globals, *heap, *dynamic;
 inline size region_count = 1;  // The first is the heap's, which is at one address in every process.
 inline size dynamic_shared_bytes, opt_in_limit = 227 << 10;
 inline bool dynamic_shared_is_given;
-inline int card_file = -1;  // with host code, what all its modules' processes share
 
 inline char* middle_of(size slot) { return (char*)((2 * (FIRST_SLOT + slot) + 1) << (SLOT_BITS - 1)); }
 

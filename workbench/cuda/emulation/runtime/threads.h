@@ -25,6 +25,7 @@ inline unsigned block_size, started, resumed, waiting, waiting_in_warps;
 inline u64 block_number, blocks_done;
 inline u64 working_threads;  // those beyond only fill the last block
 inline Votes votes;
+inline unsigned departures;  // how often a barrier of this block had fewer threads than the last
 inline Entry no_entry, *entry = &no_entry;  // Shared arrays outside any function come first.
 inline const u64* arguments;
 
@@ -130,6 +131,7 @@ inline void release_barrier() {
     const Thread* first = threads;
     while (first->state == Thread::ENDED) ++first;
     const Thread *absent = nullptr, *spare = nullptr;
+    const int came_before = votes.all;
     votes = {};
     for (Thread* thread = threads; thread < threads + block_size; ++thread) {
         const bool idles = block_number * block_size + (thread - threads) >= working_threads && !thread->has_written;
@@ -140,6 +142,9 @@ inline void release_barrier() {
         else
             absent = absent ? absent : thread;
     }
+    // Host code does not say which threads have work. Those that have none do not leave by turns.
+    departures += votes.all < came_before;
+    if (card_file >= 0 && departures > 2 && !absent) absent = spare;
     if (absent || spare || first->state == Thread::IN_WARP) {
         const Thread* other = absent ? absent : spare ? spare : first;
         const char* fields = "\"at\":%zu,\"arrived\":%d,\"of\":%u,\"warp\":%d,\"other_at\":%zu";
@@ -156,7 +161,7 @@ inline void release_barrier() {
 
 inline void run_block() {
     block_began_at = block_met_at = now + 1;
-    started = 0, resumed = block_size;
+    started = departures = 0, votes.all = resumed = block_size;
     for (switch_to(next_fiber()); waiting; switch_to(next_fiber())) {
         if (!release_warps()) release_barrier();
         resumed = 0;

@@ -30,14 +30,19 @@ class Parameter(NamedTuple):
         return is_one and self.type.kind not in "VO"
 
     @property
+    def element_bytes(self) -> int:
+        return self.type.pointee_bytes or 1
+
+    @property
     def may_hold_pointers(self) -> bool:
-        """Whether its value may, as a structure or a `uintptr_t` does."""
+        """Whether its value or its elements may, as a structure or a `uintptr_t` does."""
         return self.type.kind in "VO" or (self.type.kind in "iu" and self.type.number_bytes == 8)
 
     def takes_array_of(self, dtype_name: str) -> bool:
         """Whether it can point to such numbers. Bytes can be anything, and so can a structure."""
         return _agrees(self.type, dtype_name)
 
+    @property
     def may_cast(self) -> bool:
         """Whether it is a `char*`, which may stand for an array of anything."""
         return self.type.is_pointer and self.type.kind in "iu" and self.type.number_bytes == 1
@@ -152,7 +157,7 @@ def _fits(parameter: Parameter, argument: Argument) -> bool:
             is_word = dtype.kind in "iuV" and size <= 8 and not argument.is_host_array
             if not is_word or 0 < argument.address < (NULL_PAGE if size == 8 else 2**64):
                 return False
-        return parameter.may_cast() or parameter.takes_array_of(argument.dtype_name)
+        return parameter.may_cast or parameter.takes_array_of(argument.dtype_name)
     if dtype is None:
         return parameter.size == 8 and parameter.may_hold_pointers
     if dtype.kind == "V" or not parameter.is_number:

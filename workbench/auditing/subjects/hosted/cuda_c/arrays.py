@@ -20,6 +20,7 @@ from workbench.samplers.checks import OUT_OF_BOUNDS
 _Self = TypeVar("_Self", bound="DeviceArray")
 _PLAIN = {"shape", "dtype", "strides", "size", "ndim", "nbytes", "itemsize", "flags"}
 _TO_THE_HOST = {"item", "tolist", "tobytes"}
+_LACKING = ("bind_to_texref", "scatter_", "reduced_view", "allocator", "cstruct", "mdspan")
 
 
 class DeviceArray(NDArrayOperatorsMixin):
@@ -109,6 +110,8 @@ class DeviceArray(NDArrayOperatorsMixin):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in ("on_card", "ctypes"):
             raise AttributeError(name)
+        if name.startswith(_LACKING):
+            running_host().refuse(f"{type(self).__name__}.{name}")
         found = getattr(self.on_card, name)
         if name in _PLAIN | _TO_THE_HOST:
             return found
@@ -170,7 +173,8 @@ def lay_out(
     if strides is not None and size:
         size = dtype.itemsize + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
     content = MEMORY.allocate(size) if address is None else bytes_at(address, size)
-    return np.ndarray(shape, dtype, content, strides=strides, order=order)
+    view: NDArray[Any] = np.ndarray(shape, dtype, content, strides=strides, order=order)
+    return view
 
 
 def bytes_at(address: int, size: int) -> Bytes:
@@ -205,7 +209,7 @@ def view_of(array: Any) -> NDArray[Any]:
         import ml_dtypes
     except ImportError:
         running_host().refuse("an array of bfloat16 without the package ml_dtypes")
-    return array.detach().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return np.asarray(array.detach().view(torch.int16).numpy().view(ml_dtypes.bfloat16))
 
 
 def array_argument(value: Any) -> Argument | None:

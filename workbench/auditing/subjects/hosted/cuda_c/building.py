@@ -118,7 +118,7 @@ class _Builder:
     def _reaches(self, entry: Entry, where: Where) -> bool:
         functions = (found for found in self._program([entry]).kept if found.name)
         tokens = (token for found in functions for token in found.tokens)
-        return (where.file, where.line) in map(self._outline.line_of, tokens)
+        return any(Where(*self._outline.line_of(token)) == where for token in tokens)
 
     def _as_refusal(self, error: CompileError, entries: list[Entry]) -> RefusedError:
         """Says what the emulator lacks. Raises the error if it is the user's."""

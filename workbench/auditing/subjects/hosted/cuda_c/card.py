@@ -65,6 +65,11 @@ class _Process:
             self._parameters[entry] = list(map(Parameter, names, types, sizes))
         return self._parameters[entry]
 
+    def declaration(self, name: str) -> Parameter:
+        """Describes a variable as a pointer to its elements, which is how host code sees it."""
+        type, size = self.variables[name].type, self.variables[name].size
+        return Parameter(name, type._replace(pointee_bytes=type.number_bytes), size)
+
     def serve(self, module: "Module") -> None:
         if self._user is None or self._user() is not module:
             self._save()
@@ -100,6 +105,7 @@ class Module:
         self.sent: dict[str, bytes] = {}
         """What the process has, of the variables that host code can reach."""
         self.opted_in: dict[str, int] = {}
+        """The dynamic shared memory that host code has allowed some of its kernels."""
         self._mirrors: dict[str, Bytes] = {}
 
     def entry_name(self, symbol: str) -> str | None:
@@ -120,24 +126,23 @@ class Module:
         process, name = self.card.process_for(self.build), _demangled(symbol) or symbol
         if name not in process.variables:
             return None
-        variable = process.variables[name]
+        declaration = process.declaration(name)
         if name not in self._mirrors:
             process.serve(self)
-            self._mirrors[name] = MEMORY.allocate(variable.size)
+            self._mirrors[name] = MEMORY.allocate(declaration.size)
             self._fetch(process, name, Loans(self.card.slots))
-        pointed = variable.type._replace(pointee_bytes=variable.type.number_bytes)
-        return self._mirrors[name], Parameter(name, pointed, variable.size)
+        return self._mirrors[name], declaration
 
     def run(self, process: _Process, loans: Loans, launches: Launches) -> Outcome:
         """Launches a kernel. After a fault, the host's arrays are as they were before."""
         process.serve(self)
         for name, mirror in self._mirrors.items():
-            if (content := mirror.tobytes()) != self.sent.get(name):
-                converted = mirror.copy()
-                if _may_hold_pointers(process, name):
-                    loans.to_kernel(converted)
-                process.upload(name, converted)
-                self.sent[name] = content
+            content = mirror.copy()
+            if process.declaration(name).may_hold_pointers:
+                loans.to_kernel(content)
+            if content.tobytes() != self.sent.get(name):
+                process.upload(name, content)
+                self.sent[name] = content.tobytes()
         outcome = process.emulator.launch_with(loans, self.card.heap_limit, launches)
         if outcome.outputs is None:
             process.close()
@@ -148,12 +153,12 @@ class Module:
         return outcome
 
     def _fetch(self, process: _Process, name: str, loans: Loans) -> None:
-        content = np.frombuffer(process.emulator.download(process.variables[name].address), "u1")
-        if _may_hold_pointers(process, name):
-            loans.to_host(content := content.copy())
+        content = process.emulator.download(process.variables[name].address)
         # If it has not changed, the kernel may have written the mirror through a pointer.
-        if content.tobytes() != self.sent.get(name):
-            self._mirrors[name][:], self.sent[name] = content, content.tobytes()
+        if content != self.sent.get(name):
+            self._mirrors[name][:], self.sent[name] = np.frombuffer(content, np.uint8), content
+            if process.declaration(name).may_hold_pointers:
+                loans.to_host(self._mirrors[name])
 
 
 @dataclass
@@ -182,14 +187,11 @@ class Kernel:
         return next((entry.definition.most_threads for entry in same), None) or MAX_BLOCK
 
 
-def _may_hold_pointers(process: _Process, name: str) -> bool:
-    return Parameter(name, process.variables[name].type, 8).may_hold_pointers
-
-
 def _demangled(symbol: str) -> str:
     """Returns the name in a mangled symbol, with its namespace but no template's arguments."""
     found = re.match(r"_Z(N?)L?", symbol)
-    parts, rest = [], symbol[found.end() :] if found else ""
+    parts: list[str] = []
+    rest = symbol[found.end() :] if found else ""
     while found and (length := re.match(r"\d+", rest)) and (found[1] or not parts):
         end = length.end() + int(length[0])
         parts.append(rest[length.end() : end])

@@ -54,9 +54,12 @@ def memory_info() -> tuple[int, int]:
 class Idle(Partial):
     """A device, a context or a stream. Every launch has ended before it returns, so none waits."""
 
-    __init__ = synchronize = use = wait_event = wait_for_event = staticmethod(ignored)
+    synchronize = use = wait_event = wait_for_event = staticmethod(ignored)
     ptr = handle = 0
     done = True
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        """No number or flag makes a difference."""
 
     def __enter__(self) -> Any:
         return self

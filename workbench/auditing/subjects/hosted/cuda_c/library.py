@@ -5,7 +5,6 @@ import io
 import math
 import operator
 import sys
-from collections import deque
 from collections.abc import Iterable, Sequence
 from types import ModuleType
 from typing import Any, ClassVar
@@ -24,7 +23,7 @@ from workbench.auditing.subjects.hosted.cuda_c.building import Build, Recipe, bu
 from workbench.auditing.subjects.hosted.cuda_c.card import Card, Kernel, Module
 from workbench.auditing.subjects.hosted.cuda_c.device import LARGEST_BLOCK, LARGEST_GRID
 from workbench.auditing.subjects.hosted.cuda_c.lines import noting_open, with_users_lines
-from workbench.auditing.subjects.hosted.cuda_c.loans import Loans, TooMuchError
+from workbench.auditing.subjects.hosted.cuda_c.loans import Loans, TooMuchError, slot_of
 from workbench.auditing.subjects.hosted.cuda_c.reporter import STREAM_ADVICE, HostReporter, Pointer
 from workbench.auditing.subjects.hosted.cuda_c.stand_ins import Lacking, running_host, stand_in
 from workbench.auditing.subjects.hosted.host import Host, Library
@@ -63,7 +62,7 @@ class CudaC(Library):
         self._builds: dict[Recipe, Build] = {}
         self._modules: dict[Recipe, Module] = {}
         self._observed: dict[_Key, tuple[HostReporter, dict[str, Event]]] = {}
-        self._latest: deque[_Key] = deque(maxlen=16)
+        self._is_repeated: dict[_Key, bool] = {}
         by_name = {module.__name__: module for module in modules}
         is_loaded = not by_name.keys().isdisjoint(sys.modules)
         for name, module in by_name.items():
@@ -152,7 +151,7 @@ class CudaC(Library):
 
     def explain(self, finding: Finding) -> Finding:
         kernels = [
-            Observed(reporter, events, is_repeated=self._latest.count(key) > 1)
+            Observed(reporter, events, self._is_repeated[key])
             for key, (reporter, events) in reversed(self._observed.items())
         ]
         return trace_stream_fault(finding, kernels, STREAM_ADVICE)
@@ -192,7 +191,7 @@ class CudaC(Library):
             row = np.array([[*self._chosen(), *words]], np.uint64)
             launches = Launches(kernel.number, geometry, row, host.timeout, careful)
             outcome = module.run(process, loans, launches)
-        self._latest.append(key)
+        self._is_repeated[key] = not host.careful  # A set-up has no place in the later calls.
         if careful or outcome.events:
             draws = "draw" in outcome.events
             known = (module.build.path, launch, host.calling_line(), pointers, draws)
@@ -273,13 +272,9 @@ def _slots(
     pointers = []
     for parameter, argument, value in zip(parameters, given, values, strict=True):
         if parameter.type.is_pointer:
-            pointer = Pointer(parameter, argument, argument.address)
-            is_table = parameter.type.kind == "O"
-            is_not_bytes = parameter.may_cast() and not parameter.takes_array_of(
-                argument.dtype_name
-            )
-            slots.append(loans.lend(argument.address, pointer.element, is_table, is_not_bytes))
-            pointers.append(pointer._replace(address=slots[-1]))
+            is_not_bytes = not parameter.takes_array_of(argument.dtype_name)  # for a char*
+            slots.append(loans.lend(argument.address, parameter, is_not_bytes))
+            pointers.append(Pointer(parameter, argument, *slot_of(slots[-1])))
             continue
         content = np.frombuffer(value + bytes(-len(value) % 8), np.uint8).copy()
         if parameter.may_hold_pointers:

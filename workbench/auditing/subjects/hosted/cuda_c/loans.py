@@ -17,11 +17,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from workbench.auditing.subjects.hosted.cuda_c.arguments import Parameter
 from workbench.auditing.subjects.hosted.memory import MEMORY, Bytes, content_of
 
 # As in runtime/regions.h and runtime/loans.h.
 _SLOTS, _SLOT_BITS, _FIRST_SLOT, _FILE_SLOT_BITS = 192, 38, 136, 32
-_OFFSET = 2 ** (_SLOT_BITS - 1) + 0xB7A00000
+_OFFSET = (1 << _SLOT_BITS - 1) + 0xB7A00000
 _MOST_BYTES = 2**31
 _FIRST_COPY, _PAGE = 2**18, 4096
 _MAY_HOLD_POINTERS = ("int64", "uint64", "int8", "uint8", "void", "bytes")
@@ -95,18 +96,17 @@ class Loans:
         self._loans: dict[int, _Loan] = {}
         self._reachable: set[int] = set()
 
-    def lend(self, address: int, element: int, is_table: bool, is_not_bytes: bool) -> int:
-        """Returns the kernel's address for this one, which points to elements of that size.
-
-        With `is_table` they are pointers. With `is_not_bytes`, using one byte alone is a fault.
-        """
+    def lend(self, address: int, parameter: Parameter, is_not_bytes: bool) -> int:
+        """Returns the kernel's address for it. With `is_not_bytes`, a lone byte is a fault."""
         storage = MEMORY.storage_at(address)
         if storage is None or not storage.nbytes():
             return address
         number, offset = self._number_of(storage), address - storage.data_ptr()
         is_first = number not in self._loans
-        loan = self._loan(number, storage, element)
-        loan.holds_pointers |= is_table and is_first
+        loan = self._loan(number, storage, parameter.element_bytes)
+        if is_first:
+            is_table = parameter.type.kind == "O"
+            loan.holds_pointers = is_table or (loan.holds_pointers and parameter.may_hold_pointers)
         loan.is_not_bytes = is_not_bytes and is_first
         self._cover(loan, offset, offset + _FIRST_COPY)
         return _start_of(number) + offset

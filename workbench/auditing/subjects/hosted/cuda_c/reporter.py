@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from workbench.auditing.subjects.hosted.cuda_c.arguments import Argument, Parameter
-from workbench.auditing.subjects.hosted.cuda_c.loans import slot_of
 from workbench.auditing.subjects.hosted.launch import KernelLaunch
 from workbench.auditing.subjects.kernel.faults import Event, FaultReporter
 from workbench.auditing.subjects.kernel.stream_causes import Advice
@@ -27,12 +26,9 @@ class Pointer(NamedTuple):
 
     parameter: Parameter
     argument: Argument
-    address: int
-    """As the kernel sees it."""
-
-    @property
-    def element(self) -> int:
-        return self.parameter.type.pointee_bytes or 1
+    slot: int
+    offset: int
+    """In bytes, from the start of its allocation."""
 
 
 @dataclass(frozen=True)
@@ -66,12 +62,17 @@ class HostReporter(FaultReporter):
 
     def pointer_in(self, event: Event) -> Pointer | None:
         """Returns the parameter that points to the event's element, or nearest before it."""
-        same = [
-            each for each in self.pointers if f"#{slot_of(each.address)[0]}" == event.get("name")
-        ]
-        reached = event.get("index", 0) * (same[0].element if same else 0)
-        before = [each for each in same if slot_of(each.address)[1] <= reached]
-        return max(before, key=lambda each: each.address, default=same[0] if same else None)
+        same, reached = self._pointers_into(event), self._bytes(event, "index")
+        before = [each for each in same if each.offset <= reached]
+        return max(before or same[:1], key=lambda each: each.offset, default=None)
+
+    def _pointers_into(self, event: Event) -> list[Pointer]:
+        return [each for each in self.pointers if f"#{each.slot}" == event.get("name")]
+
+    def _bytes(self, event: Event, key: str) -> int:
+        """The emulator counts from the start of an allocation, in its first pointer's elements."""
+        units = (each.parameter.element_bytes for each in self._pointers_into(event))
+        return int(event.get(key, 0)) * next(units, 0)
 
     def _holds_states(self, event: Event) -> bool:
         pointer = self.pointer_in(event)
@@ -84,11 +85,9 @@ class HostReporter(FaultReporter):
             "block": list(self.geometry.block),
         }
         if pointer := self.pointer_in(event):
-            # The emulator counts from the start of the allocation, in the first pointer's elements.
-            slot, offset = slot_of(pointer.address)
-            unit = next(each for each in self.pointers if slot_of(each.address)[0] == slot).element
+            element = pointer.parameter.element_bytes
             for key in event.keys() & {"index", "length"}:
-                facts[key] = (event[key] * unit - offset) // pointer.element
+                facts[key] = (self._bytes(event, key) - pointer.offset) // element
             facts["name"] = evidence["argument"] = pointer.parameter.name
         elif event.get("name", "").startswith("#"):
             facts["name"] = evidence["argument"] = "(an array behind a pointer)"

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench.auditing.subjects.hosted.cuda_c.stand_ins import running_host
-from workbench.auditing.subjects.hosted.numbers import WORDS, Replaced
+from workbench.auditing.subjects.hosted.numbers import MARGIN, WORDS, Replaced
 
 Floats = NDArray[Any]
 
@@ -24,9 +24,10 @@ def draw_uniforms(
     if dtype.char not in "fd":
         raise TypeError(f"{function} makes float32 or float64, not {dtype}.")
     words = bits.random_raw(count := int(np.prod(() if shape is None else shape)))
-    if chosen := host.numbers.take(count):
-        words[chosen.number] = chosen.word * WORDS + (WORDS - 1) * (chosen.word == WORDS - 1)
     width = 32 if dtype.char == "f" else 53
+    if chosen := host.numbers.take(count):
+        greatest = WORDS - (1 if width == 32 else round(MARGIN * WORDS))
+        words[chosen.number] = min(chosen.word, greatest) * WORDS
     step = dtype.type(2.0**-width)
     with np.errstate(all="ignore"):
         values = finish(

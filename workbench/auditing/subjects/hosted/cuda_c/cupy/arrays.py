@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.utils import dlpack
 
 from workbench.auditing.subjects.hosted.cuda_c.arrays import DeviceArray, lay_out, view_of
 from workbench.auditing.subjects.hosted.cuda_c.cupy.cuda import Device, MemoryPointer, UnownedMemory
@@ -42,7 +43,7 @@ class ndarray(DeviceArray):  # noqa: N801
         self, stream: Any = None, order: Any = "C", out: Any = None, blocking: bool = True
     ) -> NDArray[Any]:
         if out is None:
-            return self.on_card.copy(order)
+            return np.array(self.on_card, order=order)
         np.copyto(out, self.on_card, "no")
         return np.asarray(out)
 
@@ -90,7 +91,7 @@ def asnumpy(
 
 
 def from_dlpack(source: Any, **_: Any) -> ndarray:
-    tensor = source if isinstance(source, torch.Tensor) else torch.from_dlpack(source)
+    tensor = source if isinstance(source, torch.Tensor) else dlpack.from_dlpack(source)
     return ndarray.viewing(view_of(tensor))
 
 
@@ -125,8 +126,9 @@ def versions_of(source: ModuleType) -> Callable[[str], Any]:
             return _Ufunc(found)
         if isinstance(found, ModuleType):
             return None
-        is_function = callable(found) and not isinstance(found, type)
-        return ndarray.version_of(found) if is_function else found
+        if callable(found) and not isinstance(found, type):
+            return ndarray.version_of(found)
+        return found
 
     return find
 

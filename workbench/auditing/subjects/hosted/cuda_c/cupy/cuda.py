@@ -139,13 +139,11 @@ def get_device_id() -> int:
 
 def _memcpy(to: Any, source: Any, size: int, kind: int, stream: Any = None) -> None:
     """Either side may be in the host's own memory, whose size cannot be checked."""
-    addresses = [
-        each.value if isinstance(each, ctypes.c_void_p) else int(each) for each in (to, source)
-    ]
-    for address in addresses:
-        if address and MEMORY.storage_at(address) is not None:
+    to, source = (int(getattr(each, "value", each) or 0) for each in (to, source))  # or a c_void_p
+    for address in (to, source):
+        if MEMORY.storage_at(address) is not None:
             bytes_at(address, size)
-    ctypes.memmove(*addresses, size)
+    ctypes.memmove(to, source, size)
 
 
 def _memset(address: int, value: int, size: int, stream: Any = None) -> None:

@@ -60,10 +60,8 @@ class XORWOWRandomNumberGenerator(Partial):
     def state(self) -> DeviceAllocation:
         module = SourceModule(_SEEDING, options=[f"-DSTATE={self.state_type}"])
         states = mem_alloc(self._seeds.size * module.get_global("one")[1])
-        launch = {"block": (self.generators_per_block, 1, 1), "grid": (self.block_count,)}
-        module.get_function("seed_generators")(
-            states, self._seeds, np.uint64(self._offset), **launch
-        )
+        seed, block = module.get_function("seed_generators"), (self.generators_per_block, 1, 1)
+        seed(states, self._seeds, np.uint64(self._offset), block=block, grid=(self.block_count,))
         return states
 
     def gen_uniform(self, shape: Any, dtype: Any, stream: Any = None) -> GPUArray:

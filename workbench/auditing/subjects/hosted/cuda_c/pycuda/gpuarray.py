@@ -58,7 +58,7 @@ class GPUArray(DeviceArray):
 
     def get(self, ary: NDArray[Any] | None = None, *_: Any, **__: Any) -> NDArray[Any]:
         if ary is None:
-            return self.on_card.copy("K")
+            return np.array(self.on_card)
         if ary.dtype != self.dtype:
             raise TypeError("self and ary must have the same dtype")
         ary[...] = self.on_card.reshape(ary.shape)

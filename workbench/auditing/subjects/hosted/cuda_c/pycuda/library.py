@@ -67,6 +67,7 @@ class PyCuda(CudaC):
                 "DeviceMemoryPool": _DeviceMemoryPool,
             },
         }
+        contents["_driver"] = contents["driver"]
         for part, names in _LACKING.items():
             contents[part] = {name: Lacking(f"pycuda.{part}.{name}") for name in names}
         version = {"VERSION": _VERSION, "VERSION_TEXT": ".".join(map(str, _VERSION))}

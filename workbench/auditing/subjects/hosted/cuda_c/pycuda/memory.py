@@ -55,7 +55,7 @@ class DeviceAllocation:
         """Stops the host code if an array of that type disagrees with what was declared."""
         if self.declared:
             owner, parameter, where = self.declared
-            if not parameter.may_cast() and not parameter.takes_array_of(dtype.name):
+            if not parameter.may_cast and not parameter.takes_array_of(dtype.name):
                 mismatch = MismatchError.between(parameter, Argument.pointer(0, dtype.name))
                 host = running_host()
                 host.stop(MisbehavedError(mismatch.finding(owner, where or host.calling_line())))
