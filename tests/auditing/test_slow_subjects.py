@@ -10,6 +10,7 @@ import torch
 import workbench
 from tests.auditing import zoo
 from workbench.auditing import effort, live
+from workbench.auditing.chosen_uniforms import search
 from workbench.core.job import start_job
 from workbench.samplers.settings import RandomnessSettings, SamplerSettings
 
@@ -30,7 +31,8 @@ def slowed(monkeypatch):
             now[0] += calls[-1]
             return function(*inputs)
 
-        monkeypatch.setattr(effort, "time", SimpleNamespace(perf_counter=clock))
+        for module in (effort, search):
+            monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=clock))
         return workbench.audit(slow, device="cpu", **options), calls
 
     return audit
@@ -57,7 +59,8 @@ def rows_of_one_block(probs):
 def test_it_keeps_to_the_time_in_short_calls(slowed, rate, overhead):
     report, calls = slowed(zoo.with_numpy, rate, overhead)
     assert errors(report) == []
-    assert 9 < sum(calls) < (12 if rate >= 2000 and overhead < 0.1 else 20)
+    # The search with chosen uniforms, and each probe's first call, come on top.
+    assert 9 < sum(calls) < (13 if rate >= 2000 and overhead < 0.1 else 24)
     assert max(calls) < 1.1
 
 
@@ -81,7 +84,7 @@ def test_the_seconds_that_it_asks_for_are_enough(slowed, function, rate, overhea
 
 @pytest.mark.parametrize("rate", [28_000, 50_000, 300_000])
 def test_a_quarter_of_a_million_draws_give_a_pass(slowed, rate):
-    report, _ = slowed(zoo.with_numpy, rate)
+    report, _ = slowed(zoo.with_numpy, rate, overhead=0.001)
     assert report.verdict == "pass"
     assert ("of the row drawn most" in report.findings[-1].message) == (rate < 200_000)
 
@@ -134,7 +137,7 @@ def test_a_check_without_power_is_not_listed_as_checked(slowed):
 def test_draws_are_kept_to_and_do_not_depend_on_the_speed(slowed, draws):
     (slow, calls), (fast, _) = (slowed(zoo.with_numpy, rate, draws=draws) for rate in (1, 1e9))
     assert slow.findings == fast.findings
-    assert 0.95 * draws < sum(calls) < 1.25 * draws
+    assert 0.95 * draws < sum(calls) < 1.1 * draws + 500
     assert workbench.audit(zoo.with_numpy, **slow.data["enough"]).verdict == "pass"
 
 

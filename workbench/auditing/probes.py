@@ -66,6 +66,8 @@ from workbench.samplers.checks import (
 
 _SAMPLE_DRAWS = 2**22
 _MANY_DRAWS = 2**27  # enough for each of four times the threads, which share a call's cost
+_LEAST_CUDA_DRAWS = 300_000  # With fewer, no launch would fill several of a kernel's blocks.
+_SEARCH_CALLS = 32  # that the search with chosen uniforms makes, at least
 _LEAST_TAIL_WIDTH = 64
 _LEAST_STREAM_ROUNDS = 32  # fewer cannot tell one stream fault from another
 _STATISTICAL_TESTS = 10  # alpha is split evenly among them
@@ -106,7 +108,8 @@ class Probes:
             require_memory(subject.backend, 100 * math.prod(self._fixed), "That shape", "shape")
         self._settings, self._alpha = settings, settings.alpha / _STATISTICAL_TESTS
         self.evidence = Evidence()
-        self.effort = Effort(settings.seconds, settings.draws, subject.tolerance)
+        draws = settings.draws and max(settings.draws, _LEAST_CUDA_DRAWS * settings.is_plain_cuda)
+        self.effort = Effort(settings.seconds, draws, subject.tolerance)
         self.counting_rate = 0.0
         """Draws a second in the latest probe that counted."""
         self._stream_seconds = 0.0
@@ -134,7 +137,7 @@ class Probes:
         yield from self._measure_speed()
         evidence, small = self.evidence, self._shape(8, 16, 5, share=0.02)
         self._check_log_probs(small)
-        yield from self._try_chosen_uniforms(small)
+        yield from self._try_chosen_uniforms(self._shape(8, 16, 5, 0.05, _SEARCH_CALLS))
         yield from self._streams()
         yield from self._replayed_streams()
 
@@ -208,7 +211,8 @@ class Probes:
             subject.components = self._fixed[2]
             self._fixed = (envs, agents * subject.components, SYMBOLS)
         self._check_log_probs((envs, agents, 0))
-        yield from self._try_chosen_uniforms((envs, agents, subject.components or 3))
+        few = (envs, agents) if self._fixed else self._shape(8, 64, 0, 0.05, _SEARCH_CALLS)
+        yield from self._try_chosen_uniforms((few[0], few[1], subject.components or 3))
         yield from self._streams()
         if not subject.has_repeated:  # Noise of the wrong size can stay in one bin, and yet move.
             evidence.findings.pop(FROZEN.code, None)

@@ -78,7 +78,12 @@ class Runtime:
             return result
 
         yield JITFunction, "run", launch
-        yield interpreter.InterpretedFunction, "run", launch
+        # In Triton 3.3 each of these has a `run` of its own, which only a property overrides.
+        overriding = property(
+            lambda kernel: functools.partial(launch, kernel),
+            lambda kernel, own: vars(kernel).update(run=own),
+        )
+        yield interpreter.InterpretedFunction, "run", overriding
         yield interpreter.InterpretedFunction, "__getitem__", JITFunction.__getitem__
         yield Autotuner, "run", tune
         drivers = triton.runtime.driver
