@@ -73,6 +73,10 @@ def rounds_up_to_one(probs):
     return passes_zero(probs, lambda shape: np.random.random(shape).astype(np.float32))
 
 
+def falls_back_on_the_first(probs):
+    return (torch.rand(*probs.shape[:2], 1) < probs.cumsum(-1)).int().argmax(-1)
+
+
 def open_intervals(probs):
     sums, point = _sums_and_point(probs, lambda shape: torch.rand(shape).clamp(min=1e-9))
     inside = (sums - probs < point) & (point < sums)

@@ -72,6 +72,7 @@ def test_the_chance_is_that_of_the_generator(name, bits):
 @pytest.mark.parametrize(
     ("function", "code", "line", "advice"),
     [
+        (rare.falls_back_on_the_first, "sampler.impossible-action", "torch.rand", "own sum"),
         (rare.rounds_up_to_one, "sampler.out-of-range", "astype", "narrower type"),
         (
             partial(rare.passes_zero, uniforms=lambda shape: 1 - torch.rand(shape)),

@@ -195,6 +195,14 @@ def test_an_emulated_kernel_has_no_time():
     assert "was not timed: without a GPU" in report.data["answer"]
 
 
+def test_host_code_is_audited_but_has_no_time():
+    standing, report = raced("tests/auditing/hosted/cuda_c_kernels/constant_table.py:sample")
+    assert "kernel.out-of-bounds" in report.checked
+    assert all("emulated" in result.untimed for result in standing.results)
+    with pytest.raises(InputError, match="cannot be timed without one"):
+        raced("tests/inspecting/numba_walk.py:Walk")
+
+
 def test_a_continuous_sampler_races_torchs_normal(mine):
     standing, _ = raced(f"{mine}:gaussian", kind="gaussian", shape="8,4,2")
     assert "torch's randn at 32 rows of 2 components" in standing.answer
