@@ -14,7 +14,7 @@ OPTIONS = {"steps": 60, "device": "cpu"}
 def checked(folder, old, new):
     assert (source := WALK.read_text()).count(old) == 1
     (path := folder / "walk.py").write_text(source.replace(old, new))
-    return workbench.check_env(runpy.run_path(path, run_name="__main__")["Walk"], **OPTIONS)
+    return workbench.check_env(runpy.run_path(path)["Walk"], **OPTIONS)
 
 
 def test_a_healthy_one_passes_and_its_time_is_not_shown():

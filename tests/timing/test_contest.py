@@ -197,7 +197,7 @@ def test_an_emulated_kernel_has_no_time():
 
 def test_host_code_is_audited_but_has_no_time():
     standing, report = raced("tests/auditing/hosted/cuda_c_kernels/constant_table.py:sample")
-    assert "kernel.out-of-bounds" in report.checked
+    assert "stream.frozen" in report.checked
     assert all("emulated" in result.untimed for result in standing.results)
     with pytest.raises(InputError, match="cannot be timed without one"):
         raced("tests/inspecting/numba_walk.py:Walk")

@@ -139,8 +139,9 @@ def _rows(width: int) -> Iterator[Floats]:
     """Yields rows with zeros in each place, and rows whose float32 sum just misses 1."""
     yield from hard_rows(width)[[2, 0, 1, 4]]
     count = min(_MOST_CANDIDATES, _CANDIDATE_ENTRIES // width)
-    weights = np.random.default_rng(4).uniform(0.1, 1, (3, count, width))
+    weights = np.random.default_rng(4).uniform(0.1, 1, (3, count, width)).astype(np.float32)
     weights[0, :, -1] = weights[2, :, 0] = 0  # A search that finds nothing ends on either.
-    for candidates in (weights / weights.sum(-1, keepdims=True)).astype(np.float32):
+    for candidates in weights / weights.sum(-1, keepdims=True):  # in float32, as a softmax is
         sums = candidates.cumsum(-1, dtype=np.float32)[:, -1]
+        sums = sums + candidates.sum(-1, dtype=np.float64)  # It must miss when added either way.
         yield from candidates[[sums.argmin(), sums.argmax()]].astype(np.float64)
