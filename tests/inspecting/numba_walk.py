@@ -6,7 +6,7 @@ import torch
 from numba import cuda
 from numba.cuda.random import create_xoroshiro128p_states, xoroshiro128p_uniform_float32
 
-BLOCK = 48
+BLOCK = 32
 
 
 @cuda.jit

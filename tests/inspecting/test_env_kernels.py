@@ -12,7 +12,8 @@ OPTIONS = {"steps": 60, "device": "cpu"}
 
 
 def checked(folder, old, new):
-    assert (source := WALK.read_text()).count(old) == 1
+    source = WALK.read_text()
+    assert source.count(old) == 1
     (path := folder / "walk.py").write_text(source.replace(old, new))
     return workbench.check_env(runpy.run_path(path)["Walk"], **OPTIONS)
 

@@ -83,4 +83,6 @@ def _advice(task: Task, replaced: Replaced, uniform: float, action: float | None
         return _AT_A_BOUNDARY
     # The sampler may search with 1 − u, so the action says best which end it has met.
     at_the_start = is_low if action is None else action < np.flatnonzero(task.row)[0]
-    return f"{_AT_ZERO if at_the_start else _AT_THE_TOP} {_GUARD} {fact}".strip()
+    # A search that finds nothing may also end on the first action.
+    advice = [_AT_ZERO] * bool(at_the_start) + [_AT_THE_TOP] * bool(is_high or not at_the_start)
+    return " ".join([*advice, _GUARD, fact]).strip()

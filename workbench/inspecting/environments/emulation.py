@@ -1,5 +1,6 @@
 """What `check-env` adds for an environment whose kernels are emulated, for want of a GPU."""
 
+import contextlib
 from dataclasses import replace
 
 import numpy as np
@@ -7,15 +8,32 @@ import numpy as np
 from workbench.auditing.subjects.hosted.host import Host
 from workbench.auditing.subjects.hosted.memory import is_unwritten
 from workbench.core.findings import Report
-from workbench.inspecting.environments.recording import Inspection
+from workbench.inspecting.environments.recording import CheckedEnv, Inspection, Recorder, Work
+from workbench.inspecting.environments.traces import Trace
 from workbench.samplers.checks import NOT_EMULATED, UNWRITTEN_OUTPUT
 
+_FEW_STEPS = 20
 _TIMES = ("steps_per_second", "first_reset_seconds", "first_step_seconds")
 
 
-def check_written(inspection: Inspection) -> None:
-    """Looks in the first run for observations and rewards that are still uninitialised memory."""
-    trace, launch = inspection.trace, inspection.host and inspection.host.last_launch
+def launches_kernels(inspection: Inspection) -> bool:
+    return bool(inspection.host and inspection.host.launched)
+
+
+def check_part_of_a_block(inspection: Inspection) -> Work[None]:
+    """Steps an odd number of environments, since a usual number fills its blocks exactly."""
+    if (count := inspection.checked.num_envs - 3) < 1 or count % 2 == 0:
+        return
+    with contextlib.suppress(Exception):  # It may refuse that number. A kernel's fault is not one.
+        with contextlib.closing(CheckedEnv(inspection.factory(count)())) as checked:
+            trace = yield from Recorder(checked, _FEW_STEPS).run(inspection.seed, _FEW_STEPS)
+        if not inspection.has_error(UNWRITTEN_OUTPUT):
+            check_written(inspection, trace)
+
+
+def check_written(inspection: Inspection, trace: Trace | None = None) -> None:
+    """Looks in a run, by default the first, for results that are still uninitialised memory."""
+    trace, launch = trace or inspection.trace, inspection.host and inspection.host.last_launch
     assert launch
     results = np.concatenate([trace.after, trace.reward[..., None]], -1)
     unwritten = is_unwritten(results)

@@ -35,7 +35,12 @@ from workbench.envs.translations import ApiError
 from workbench.inspecting.environments.autoreset import check_autoreset
 from workbench.inspecting.environments.comparison import compare_with_reference
 from workbench.inspecting.environments.duplicates import check_duplicates
-from workbench.inspecting.environments.emulation import check_written, with_emulation
+from workbench.inspecting.environments.emulation import (
+    check_part_of_a_block,
+    check_written,
+    launches_kernels,
+    with_emulation,
+)
 from workbench.inspecting.environments.partial_resets import check_partial_resets
 from workbench.inspecting.environments.recording import Inspection, Work, record_run, record_trials
 from workbench.inspecting.environments.resets import (
@@ -80,11 +85,7 @@ def _can_reset(inspection: Inspection) -> bool:
 
 STAGES = (
     Stage("stepping", record_run, (NAN, INF, SPACE, ALIASED), 0.5),
-    Stage(
-        "looking for unwritten results",
-        check_written,
-        applies=lambda inspection: bool(inspection.host and inspection.host.launched),
-    ),
+    Stage("looking for unwritten results", check_written, applies=launches_kernels),
     Stage("replaying the seed", check_replay, (RESET,), 0.15, _can_reset),
     Stage("resetting", record_trials, share=0.1, applies=_can_reset),
     Stage("judging its autoreset", check_autoreset, (AUTORESET,), applies=_can_reset),
@@ -108,6 +109,11 @@ STAGES = (
         (DIFFERS,),
         0.1,
         applies=lambda inspection: bool(inspection.make_reference),
+    ),
+    Stage(
+        "stepping fewer environments",
+        check_part_of_a_block,
+        applies=lambda inspection: inspection.owns_env and launches_kernels(inspection),
     ),
     Stage(
         "planting a NaN",

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Generator
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,7 +17,7 @@ from workbench.envs.checks import ALIASED, AUTORESET, DUPLICATE, EMPTY_MASK, RES
 from workbench.envs.conventions import Autoreset
 from workbench.envs.foreign import ForeignEnv
 from workbench.envs.masks import Flags, allowed_actions, merged_masks
-from workbench.envs.opening import factory_for
+from workbench.envs.opening import factory_for, named_factory
 from workbench.envs.roles import map_leaves
 from workbench.formats.stored import Array
 from workbench.inspecting.environments.outputs import Observer
@@ -230,7 +231,10 @@ class Inspection:
     ) -> None:
         self.host = host
         """What stands in for a GPU, if there is none."""
-        self.make = factory_for(subject, settings.num_envs, settings.device)
+        subject = named_factory(subject) if isinstance(subject, str) else subject
+        self.factory = partial(factory_for, subject, device=settings.device)
+        """Takes a number of environments."""
+        self.make = self.factory(settings.num_envs)
         self.checked = checked = CheckedEnv(self.make())
         self.owns_env = checked.env is not subject
         self.make_reference = against and factory_for(against, checked.num_envs, settings.device)
