@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 
+import workbench
 from tests.auditing.kernels.support import audit_here, errors, settings_for
 from workbench.auditing.subjects.numba_text import load_numba_text
 from workbench.core.errors import SettingError
@@ -43,6 +44,12 @@ def test_a_text_that_cannot_be_called_is_refused(right, wrong, message):
     with pytest.raises(SettingError, match=message) as refusal:
         audit_here(source=EXAMPLE.replace(right, wrong), language=NUMBA)
     assert refusal.value.setting == "source"
+
+
+def test_a_kernel_is_no_sampler_in_python_either():
+    kernel = load_numba_text(settings_for(sampler="example-numba")).__globals__["draw"]
+    with pytest.raises(workbench.InputError, match="function that launches it"):
+        workbench.audit(kernel)
 
 
 def test_libraries_can_read_the_source_of_the_latest_text():

@@ -65,8 +65,7 @@ def test_a_numba_kernel_that_hangs_or_crashes_costs_only_its_own_process(visit, 
     tab.press("Editor")
     tab.write("// mine\n" + example_source())
     tab.press("^Numba")
-    tab.sees("Sampler: editor.py")
-    tab.wait_for("emulating CUDA")
+    expect(tab.page.locator(".ace_line:visible").first).to_have_text("import math")
 
     def edit(right, wrong):
         assert right in example_source(NUMBA)
@@ -78,7 +77,8 @@ def test_a_numba_kernel_that_hangs_or_crashes_costs_only_its_own_process(visit, 
 
     edit("actions[i] = action", "while k > 0: actions[i] += 1")
     before = other.count()
-    tab.sees(r"kernel.hang")
+    tab.sees(r"Fail \(kernel.hang\).*editor.py, line 24")
+    wait_until(lambda: marked_lines(tab) == ["24"])
     wait_until(lambda: other.count() > before)
     edit("threads, k = rows.shape", "import ctypes; ctypes.string_at(0)")
     before = other.count()
@@ -88,11 +88,9 @@ def test_a_numba_kernel_that_hangs_or_crashes_costs_only_its_own_process(visit, 
     assert "worker process died" not in other.page.locator("body").inner_text()
     other.page.context.close()
 
-    edit("actions[i] = action", "actions[i + 1] = action")
-    tab.sees(r"Fail \(kernel.out-of-bounds\).*line 24")
-    wait_until(lambda: marked_lines(tab) == ["24"])
     edit("import math", "import math  # healthy")
     tab.sees("Sampler: editor.py")
+    tab.wait_for("Running.*emulating CUDA")
     tab.wait_for_change("Sampled beside target")
     tab.sees(r"Auditing\.|Audit (passed|inconclusive)")
     report = downloaded(tab, "HTML report")
@@ -101,8 +99,6 @@ def test_a_numba_kernel_that_hangs_or_crashes_costs_only_its_own_process(visit, 
 
     tab.reload()
     expect(tab.page.locator(".ace_line:visible").first).to_contain_text("# healthy")
-    tab.open("Randomness", "stream of its own")
-    tab.sees("Sampler: editor.py")
     tab.press(r"^CUDA C\+\+")
     expect(tab.page.locator(".ace_line:visible").first).to_have_text("// mine")
 

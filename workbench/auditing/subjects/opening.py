@@ -52,7 +52,7 @@ def _open_function(
         if not settings.is_numba_text:
             function, late_errors = built_in(settings, backend)
             return FunctionSubject(function, settings, backend, late_errors)
-        settings, host = _without(settings, "timeout").changed({"device": "cpu"}), None
+        settings = _without(settings, "timeout").changed({"device": "cpu"})
     if not (host := host or host_for(settings.device, settings.kernel_timeout)):
         function = function or _load(settings)
         if libraries_among(modules_used_by(function)):
