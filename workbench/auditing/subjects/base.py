@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +25,14 @@ Call = Callable[[], tuple[torch.Tensor, torch.Tensor | None]]
 """Calls the sampler once. Returns its actions, and its log-probabilities if it gives any."""
 Draw = Callable[[int], torch.Tensor]
 """Draws that many rounds, as int32 [rounds, envs, agents]. What is no action at all becomes -1."""
+
+
+class Scored(NamedTuple):
+    """One call's actions and log-probabilities, [envs, agents], and the latter's epsilon."""
+
+    actions: NDArray[np.int_]
+    log_probs: Floats
+    precision: float
 
 
 class MisbehavedError(InputError):
@@ -81,6 +89,9 @@ class Subject(ABC):
         """Where the user wrote the sampler, if that is known."""
         return Where()
 
+    def prepare(self, shape: tuple[int, ...]) -> None:  # noqa: B027
+        """Gets ready for this shape, without a call. Only then are `settings` and `dtype` sure."""
+
     def fit(self, shape: Shape, exact: bool) -> Shape:
         """Returns the nearest shape that the sampler takes. With `exact`, no other will do."""
         return shape
@@ -122,10 +133,6 @@ class Subject(ABC):
         """Returns a continuous sampler's inputs, in the form that it takes."""
         return [self.tensor(mean), self.tensor(np.exp(log_std) if self.settings.std else log_std)]
 
-    def possible(self, probs: Floats) -> NDArray[np.bool_]:
-        """Says which actions a sound sampler may draw from `inputs(probs)`."""
-        return probs > 0
-
     def bind(self, probs: Floats) -> Draw:
         """Prepares draws from `probs`, which is [envs, agents, K]."""
         return self.bind_inputs(self.inputs(probs))
@@ -151,6 +158,14 @@ class Subject(ABC):
         given = self.inputs(probs)
         raw = given[0].double().cpu().numpy()
         unmasked = np.exp(raw) if self.settings.logits else raw.copy()
+        if not (scored := self.score(given)):
+            return None
+        tolerance = 1e-3 + 16 * max(self.tolerance, scored.precision)
+        return check_categorical(scored.log_probs, scored.actions, probs, unmasked, tolerance)
+
+    def score(self, given: list[torch.Tensor]) -> Scored | None:
+        """Calls a categorical sampler once. Returns None if it gives no log-probabilities."""
+        envs, agents, width = given[0].shape
         actions, returned = self.bind_call(given, (envs, agents))()
         self.gives_log_probs = returned is not None
         if returned is None:
@@ -161,8 +176,7 @@ class Subject(ABC):
         chosen = whole_actions(actions, width).cpu().numpy().astype(int)
         values = returned.double().cpu().numpy().reshape(envs, agents)
         precision = torch.finfo(returned.dtype).eps if returned.is_floating_point() else 0
-        tolerance = 1e-3 + 16 * max(self.tolerance, precision)
-        return check_categorical(values, chosen, probs, unmasked, tolerance)
+        return Scored(chosen, values, precision)
 
     def bad_output(self, what: str) -> MisbehavedError:
         fix = "Return one action per agent, as a torch tensor, a NumPy array or a DLPack array."
