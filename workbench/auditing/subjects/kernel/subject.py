@@ -57,6 +57,7 @@ class KernelSubject(Subject):
         self._shapes = KernelShapes(self._sampler, self._try_shape)
         self._input_roles: list[str] = []
         self._types: dict[str, CType] = {}
+        """The sampling kernel's, by role."""
 
     @property
     def hardware(self) -> str:
