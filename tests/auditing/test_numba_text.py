@@ -9,7 +9,7 @@ import torch
 import workbench
 from tests.auditing.kernels.support import audit_here, errors, settings_for
 from workbench.auditing.subjects.numba_text import load_numba_text
-from workbench.core.errors import SettingError
+from workbench.core.errors import InputError, SettingError
 from workbench.samplers.catalogue import NUMBA, example_source
 from workbench.timing.settings import TimingSettings
 
@@ -48,7 +48,7 @@ def test_a_text_that_cannot_be_called_is_refused(right, wrong, message):
 
 def test_a_kernel_is_no_sampler_in_python_either():
     kernel = load_numba_text(settings_for(sampler="example-numba")).__globals__["draw"]
-    with pytest.raises(workbench.InputError, match="function that launches it"):
+    with pytest.raises(InputError, match="function that launches it"):
         workbench.audit(kernel)
 
 
