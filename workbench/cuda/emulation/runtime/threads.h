@@ -13,6 +13,7 @@ struct Thread {
     int line;
     unsigned mask;
     u64 value;
+    const Lanes* lanes;  // what its last warp operation gathered
     unsigned warp_met_at;
     bool has_written;  // to an array of host code
 };
@@ -24,6 +25,7 @@ inline unsigned block_size, started, resumed, waiting, waiting_in_warps;
 inline u64 block_number, blocks_done;
 inline u64 working_threads;  // those beyond only fill the last block
 inline Votes votes;
+inline unsigned departures;  // how often a barrier of this block had fewer threads than the last
 inline Entry no_entry, *entry = &no_entry;  // Shared arrays outside any function come first.
 inline const u64* arguments;
 
@@ -92,7 +94,7 @@ const Lanes& exchange(unsigned mask, u64 value, int line) {
     if (mask && !(mask >> lane() & 1)) fail("not-in-mask", "\"mask\":%u,\"lane\":%d", mask, lane());
     current->mask = mask, ++waiting_in_warps;
     wait(Thread::IN_WARP, line, __builtin_return_address(0), value);
-    return delivered[current - threads];
+    return *current->lanes;
 }
 
 void read_absent_lane(int source) {
@@ -106,7 +108,7 @@ inline bool release_warps() {
     for (unsigned i = 0; waiting_in_warps && i < block_size; ++i) {
         if (threads[i].state != Thread::IN_WARP) continue;
         const unsigned first = i & ~31u, mask = threads[i].mask;
-        Lanes lanes{};
+        Lanes& lanes = delivered[i] = {};  // All have read what was there, before any waits again.
         bool complete = true;
         for (unsigned j = 0; j < 32 && first + j < block_size; ++j) {
             const Thread& other = threads[first + j];
@@ -118,7 +120,7 @@ inline bool release_warps() {
         }
         for (unsigned j = 0; complete && j < 32; ++j) {
             if (!(lanes.present >> j & 1)) continue;
-            delivered[first + j] = lanes, threads[first + j].state = Thread::READY, --waiting_in_warps;
+            threads[first + j].lanes = &lanes, threads[first + j].state = Thread::READY, --waiting_in_warps;
             if (mask) threads[first + j].warp_met_at = now + 1;
         }
     }
@@ -129,6 +131,7 @@ inline void release_barrier() {
     const Thread* first = threads;
     while (first->state == Thread::ENDED) ++first;
     const Thread *absent = nullptr, *spare = nullptr;
+    const int came_before = votes.all;
     votes = {};
     for (Thread* thread = threads; thread < threads + block_size; ++thread) {
         const bool idles = block_number * block_size + (thread - threads) >= working_threads && !thread->has_written;
@@ -139,6 +142,9 @@ inline void release_barrier() {
         else
             absent = absent ? absent : thread;
     }
+    // Host code does not say which threads have work. Those that have none do not leave by turns.
+    departures += votes.all < came_before;
+    if (card_file >= 0 && departures > 2 && !absent) absent = spare;
     if (absent || spare || first->state == Thread::IN_WARP) {
         const Thread* other = absent ? absent : spare ? spare : first;
         const char* fields = "\"at\":%zu,\"arrived\":%d,\"of\":%u,\"warp\":%d,\"other_at\":%zu";
@@ -155,7 +161,7 @@ inline void release_barrier() {
 
 inline void run_block() {
     block_began_at = block_met_at = now + 1;
-    started = 0, resumed = block_size;
+    started = departures = 0, votes.all = resumed = block_size;
     for (switch_to(next_fiber()); waiting; switch_to(next_fiber())) {
         if (!release_warps()) release_barrier();
         resumed = 0;
