@@ -90,7 +90,7 @@ def test_a_quarter_of_a_million_draws_give_a_pass(slowed, rate):
 
 
 def test_the_power_that_is_stated_for_one_row_is_real():
-    bias = workbench.audit(zoo.with_numpy, draws=250_000).data["power"]["bias"]
+    bias = workbench.audit(zoo.with_numpy, draws=300_000).data["power"]["bias"]
 
     def nudged(probs):
         top = probs.topk(2).indices
@@ -98,7 +98,7 @@ def test_the_power_that_is_stated_for_one_row_is_real():
         return zoo.with_numpy(probs.scatter_add(-1, top, moved.expand(top.shape)))
 
     assert bias <= 0.01
-    assert errors(workbench.audit(nudged, draws=250_000)) == ["sampler.bias"]
+    assert errors(workbench.audit(nudged, draws=300_000)) == ["sampler.bias"]
 
 
 @pytest.mark.parametrize(
@@ -133,17 +133,19 @@ def test_a_check_without_power_is_not_listed_as_checked(slowed):
     assert not report.not_checked.keys() & set(report.checked)
 
 
-@pytest.mark.parametrize("draws", [2000, 20_000, 200_000])
-def test_draws_are_kept_to_and_do_not_depend_on_the_speed(slowed, draws):
+@pytest.mark.parametrize("draws", [2000, 200_000, 400_000])
+def test_draws_have_a_floor_and_do_not_depend_on_the_speed(slowed, draws):
     (slow, calls), (fast, _) = (slowed(zoo.with_numpy, rate, draws=draws) for rate in (1, 1e9))
     assert slow.findings == fast.findings
-    assert 0.95 * draws < sum(calls) < 1.1 * draws + 500
-    assert workbench.audit(zoo.with_numpy, **slow.data["enough"]).verdict == "pass"
+    assert 0.95 * max(draws, 300_000) < sum(calls) < 450_000
+    assert slow.verdict == ("pass" if draws > 300_000 else "inconclusive")
+    enough = slow.data.get("enough") or {"draws": draws}
+    assert workbench.audit(zoo.with_numpy, **enough).verdict == "pass"
 
 
-def test_false_alarms_stay_within_alpha_with_few_draws():
-    sizes = np.geomspace(500, 30_000, 40).astype(int).tolist()
-    reports = [workbench.audit(zoo.with_numpy, draws=n, seed=n, alpha=0.05) for n in sizes]
+def test_false_alarms_stay_within_alpha_with_few_draws(slowed):
+    rates = np.geomspace(50, 3000, 40).astype(int).tolist()
+    reports = [slowed(zoo.with_numpy, rate, seed=rate, alpha=0.05)[0] for rate in rates]
     assert sum(report.verdict == "fail" for report in reports) <= 2
 
 

@@ -8,7 +8,7 @@ import pytest
 import workbench
 
 WALK = Path(__file__).with_name("numba_walk.py")
-OPTIONS = {"steps": 60, "device": "cpu"}
+OPTIONS = {"steps": 200, "device": "cpu"}
 
 
 def checked(folder, old, new):
@@ -32,6 +32,7 @@ def test_a_healthy_one_passes_and_its_time_is_not_shown():
     [
         ("i >= len(ended)", "i > len(ended)", "kernel.out-of-bounds", "if ended[i]"),
         ("rewards[i], ended[i] = 0, False", "ended[i] = False", "kernel.unwritten", "walk"),
+        ("rewards[i], ended[i] = 0, False", "rewards[i] = 0", "env.autoreset", "every later step"),
         (
             "self.places[:, None].clone(), rewards",
             "self.places[:, None], rewards",

@@ -16,6 +16,7 @@ Steps = Iterator[None]
 SLICE_SECONDS = 0.1
 _BATCH_DRAWS = 2**18  # stays in the cache between drawing and counting
 _LEAST_THREADS = 10
+_LEAST_DRAWS = 300_000  # With fewer, no launch would fill several of a kernel's blocks.
 _PLENTY = 10**6  # draws, with which every probe has the shape that it wants
 _TO_PASS = 200_000  # draws in the last probe, which about rule out a bias
 _BEFORE_THE_LAST = 0.6  # the other probes' shares, together
@@ -36,6 +37,8 @@ class Effort:
         self._worked = 0.0
         self._since: float | None = None
         self.is_timed = not draws
+        self.is_a_glance = bool(draws and draws < _LEAST_DRAWS)
+        """With so few draws, each probe gets just its whole shape and its least rounds."""
         self.drawn = 0
         self._rate = self._measuring = self._quickest_call = 0.0
         self.free_threads = 0
@@ -44,6 +47,8 @@ class Effort:
     @property
     def budget(self) -> float:
         """The draws that the whole effort comes to, at least. It is infinite until measured."""
+        if self.is_a_glance:
+            return math.inf
         return self._draws or self._seconds * self._rate or math.inf
 
     @property
@@ -123,7 +128,7 @@ class Effort:
             draws / (1 - _BEFORE_THE_LAST / 2), (draws - self._to_pass) / (1 - _BEFORE_THE_LAST)
         )
         if self._draws:
-            return "draws", _rounded_up(max(1.1 * whole, 1.5 * self._draws))
+            return "draws", _rounded_up(max(1.1 * whole, 1.5 * self._draws, _LEAST_DRAWS))
         seconds = max(whole / max(rate, self._rate), call_seconds / _PATIENCE, self._seconds)
         return "seconds", _rounded_up(1.5 * seconds)  # A machine's speed varies.
 

@@ -66,7 +66,6 @@ from workbench.samplers.checks import (
 
 _SAMPLE_DRAWS = 2**22
 _MANY_DRAWS = 2**27  # enough for each of four times the threads, which share a call's cost
-_LEAST_CUDA_DRAWS = 300_000  # With fewer, no launch would fill several of a kernel's blocks.
 _SEARCH_CALLS = 32  # that the search with chosen uniforms makes, at least
 _LEAST_TAIL_WIDTH = 64
 _LEAST_STREAM_ROUNDS = 32  # fewer cannot tell one stream fault from another
@@ -108,8 +107,7 @@ class Probes:
             require_memory(subject.backend, 100 * math.prod(self._fixed), "That shape", "shape")
         self._settings, self._alpha = settings, settings.alpha / _STATISTICAL_TESTS
         self.evidence = Evidence()
-        draws = settings.draws and max(settings.draws, _LEAST_CUDA_DRAWS * settings.is_plain_cuda)
-        self.effort = Effort(settings.seconds, draws, subject.tolerance)
+        self.effort = Effort(settings.seconds, settings.draws, subject.tolerance)
         self.counting_rate = 0.0
         """Draws a second in the latest probe that counted."""
         self._stream_seconds = 0.0
@@ -362,7 +360,8 @@ class Probes:
         """Returns the verdict, and the number of rounds that it rests on."""
         envs, agents, width = plan.shape
         most = max(1, min(plan.most_rounds, _SAMPLE_DRAWS // (envs * agents)))
-        rounds = range(min(_least_rounds(plan.least_rounds, width), most), most + 1)
+        least = _LEAST_STREAM_ROUNDS if self.effort.is_a_glance else plan.least_rounds
+        rounds = range(min(_least_rounds(least, width), most), most + 1)
         batches: list[torch.Tensor] = []
         yield from self.effort.spend(
             draw, batches.append, envs * agents, plan.share, plan.cost, rounds

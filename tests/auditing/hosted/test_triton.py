@@ -41,7 +41,7 @@ def edited(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["one_row", "tiles", "walk", "squashed"])
 def test_a_healthy_sampler_passes(name):
     options = OPTIONS.get(name, {})
-    report = workbench.audit(getattr(samplers, name), draws=250_000, device="cpu", **options)
+    report = workbench.audit(getattr(samplers, name), draws=300_000, device="cpu", **options)
     assert report.verdict == "pass", report
     assert {"kernel.out-of-bounds", "kernel.race"} <= set(report.checked)
     assert "emulating CUDA" in report.data["hardware"]
@@ -140,7 +140,7 @@ def test_what_is_not_emulated_is_named(edited, new, name):
     ],
 )
 def test_a_kernel_need_not_take_every_shape(edited, old, new):
-    report, _ = edited("one_row", old, new, draws=250_000)
+    report, _ = edited("one_row", old, new, draws=300_000)
     assert report.verdict == "pass", report
     assert "kernel.limit" in [finding.code for finding in report.findings]
 
@@ -169,5 +169,5 @@ def test_triton_is_left_as_it_was():
 def test_a_file_that_asks_for_the_interpreter_is_audited_all_the_same(tmp_path):
     path = tmp_path / "interpreted.py"
     path.write_text(f'import os\nos.environ["TRITON_INTERPRET"] = "1"\n{SOURCE}')
-    report = workbench.audit(f"{path}:tiles", draws=250_000, logits=True, device="cpu")
+    report = workbench.audit(f"{path}:tiles", draws=300_000, logits=True, device="cpu")
     assert report.verdict == "pass", report

@@ -17,6 +17,7 @@ from workbench.inspecting.environments.traces import (
     fewest_ends,
 )
 
+_LONG = 20  # steps, for which no healthy environment ends at each
 _WORDS = {
     "same-step": "resets in the step that ends an episode",
     "next-step": "resets in the step after an episode's end",
@@ -50,8 +51,25 @@ def check_autoreset(inspection: Inspection) -> None:
     if foreign.may_wait and "disabled" not in (real, declared):
         declared = real
     inspection.findings += _findings(trace, real, declared, foreign)
+    if real == declared != "disabled" and (stuck := _stuck_flags(trace)):
+        inspection.findings.append(stuck)
     inspection.data["autoreset"] = real if foreign.is_vector else None
     inspection.autoreset = None if real == "disabled" != declared else real
+
+
+def _stuck_flags(trace: Trace) -> Finding | None:
+    """Finds environments that start again after their first end, and yet stay ended."""
+    t, n = trace.ends
+    first_ends = trace.ended.argmax(0)
+    stays = (trace.ended | (np.arange(len(trace.ended))[:, None] < first_ends)).all()
+    if not stays or np.median(first_ends) < 2 or (len(trace.ended) - first_ends).min() < _LONG:
+        return None
+    return AUTORESET.error(
+        "Once an environment has ended, it says so at every later step, so no second episode lasts "
+        "longer than one.",
+        "Clear its flags, and its count of steps, when it is reset.",
+        Where(step=int(t[0]), index=(int(n[0]),)),
+    )
 
 
 def _real_mode(trace: Trace, trials: Trials, declared: Autoreset) -> Autoreset:
