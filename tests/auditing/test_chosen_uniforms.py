@@ -16,7 +16,7 @@ from workbench.auditing.evidence import Evidence
 from workbench.auditing.settings import AuditSettings
 from workbench.auditing.subjects.base import MisbehavedError
 from workbench.auditing.subjects.generators import Generators
-from workbench.auditing.subjects.hosted.numbers import WORDS, Chosen, RandomNumbers
+from workbench.auditing.subjects.numbers import WORDS, Chosen, RandomNumbers
 from workbench.auditing.subjects.opening import open_subject
 from workbench.cuda.devices import choose_device
 from workbench.cuda.seeds import seeded

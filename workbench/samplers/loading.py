@@ -123,6 +123,12 @@ def users_line(error: BaseException) -> Where:
     return innermost_own_line((frame.filename, frame.lineno) for frame in reversed(frames))
 
 
+def calling_line() -> Where:
+    """Returns the user's line that has led to this call."""
+    frames = traceback.walk_stack(sys._getframe())
+    return innermost_own_line((frame.f_code.co_filename, line) for frame, line in frames)
+
+
 def innermost_own_line(frames: Iterable[tuple[str, int | None]]) -> Where:
     """Returns the first of the user's own lines among `frames`, which start with the innermost."""
     return next(

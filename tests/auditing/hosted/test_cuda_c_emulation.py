@@ -24,7 +24,7 @@ from workbench.auditing.subjects.hosted.cuda_c.arguments import (
 )
 from workbench.auditing.subjects.hosted.cuda_c.lines import with_users_lines
 from workbench.auditing.subjects.hosted.host import Host, NotEmulatedError
-from workbench.auditing.subjects.hosted.numbers import Chosen
+from workbench.auditing.subjects.numbers import Chosen
 from workbench.core.findings import Where
 from workbench.cuda.machine import CType
 

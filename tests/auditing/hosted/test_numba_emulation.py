@@ -19,7 +19,7 @@ from numba.extending import overload
 from workbench.auditing.subjects.base import MisbehavedError
 from workbench.auditing.subjects.hosted.host import Host, NotEmulatedError
 from workbench.auditing.subjects.hosted.numba.xoroshiro import seeded_states
-from workbench.auditing.subjects.hosted.numbers import Chosen
+from workbench.auditing.subjects.numbers import Chosen
 
 FULL = 0xFFFFFFFF
 TABLE = np.array([3, 1, 4])

@@ -14,8 +14,8 @@ from triton.language.extra import libdevice
 from tests.auditing.hosted import triton_operations as operations
 from workbench.auditing.subjects.base import MisbehavedError
 from workbench.auditing.subjects.hosted.host import Host
-from workbench.auditing.subjects.hosted.numbers import Chosen
 from workbench.auditing.subjects.hosted.triton import programs
+from workbench.auditing.subjects.numbers import Chosen
 
 
 @pytest.fixture(scope="module")

@@ -15,7 +15,7 @@ from workbench.auditing.effort import SLICE_SECONDS, Steps
 from workbench.auditing.evidence import Evidence
 from workbench.auditing.settings import AuditSettings
 from workbench.auditing.subjects.base import MisbehavedError, Shape, Subject
-from workbench.auditing.subjects.hosted.numbers import WORDS, Chosen
+from workbench.auditing.subjects.numbers import WORDS, Chosen
 from workbench.auditing.subjects.trials import Trial, Trials
 from workbench.core.common_checks import HANG
 from workbench.core.findings import Finding

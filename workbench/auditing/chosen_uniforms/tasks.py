@@ -12,8 +12,8 @@ from workbench.auditing.rows import hard_rows, tile
 from workbench.auditing.statistics.sequential import Floats
 from workbench.auditing.subjects.base import Shape, Subject
 from workbench.auditing.subjects.continuous import ContinuousSubject
-from workbench.auditing.subjects.hosted.numbers import WORDS
 from workbench.auditing.subjects.kernel.faults import show_row
+from workbench.auditing.subjects.numbers import WORDS
 from workbench.auditing.subjects.trials import Outputs, Trial
 from workbench.auditing.tokens.rows import possible_tokens
 from workbench.core.findings import Finding, Where

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from workbench.auditing.chosen_uniforms.tasks import Task
-from workbench.auditing.subjects.hosted.numbers import WORDS, Chosen, Replaced
+from workbench.auditing.subjects.numbers import WORDS, Chosen, Replaced
 from workbench.auditing.subjects.trials import Trial
 from workbench.core.findings import Finding
 

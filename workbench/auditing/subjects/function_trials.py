@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from workbench.auditing.subjects.base import MisbehavedError, Subject
 from workbench.auditing.subjects.generators import Generators
 from workbench.auditing.subjects.hosted.host import Host
-from workbench.auditing.subjects.hosted.numbers import Chosen, RandomNumbers
+from workbench.auditing.subjects.numbers import Chosen, RandomNumbers
 from workbench.auditing.subjects.time_limit import TooSlow, time_limit
 from workbench.auditing.subjects.trials import Outputs, Trial, Trials
 from workbench.core.common_checks import CRASH, HANG

@@ -10,7 +10,6 @@ import math
 import random
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import BuiltinMethodType, MethodType
@@ -20,14 +19,14 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from workbench.auditing.subjects.hosted.numbers import (
+from workbench.auditing.subjects.numbers import (
     MARGIN,
     WORDS,
     Chosen,
     RandomNumbers,
     Replaced,
 )
-from workbench.samplers.loading import innermost_own_line
+from workbench.samplers.loading import calling_line
 
 
 class _Law(NamedTuple):
@@ -170,9 +169,7 @@ class Generators(TorchFunctionMode):
         return result if isinstance(result, np.ndarray) else type(result)(values)
 
     def _note(self, name: str, value: float, bits: int) -> None:
-        frames = traceback.walk_stack(sys._getframe())
-        where = innermost_own_line((frame.f_code.co_filename, line) for frame, line in frames)
-        self.numbers.replaced = Replaced(name, value, where, max(bits, 32))
+        self.numbers.replaced = Replaced(name, value, calling_line(), max(bits, 32))
 
 
 def _bits(epsilon: float) -> int:

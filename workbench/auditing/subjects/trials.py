@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from workbench.auditing.subjects.hosted.numbers import Chosen, Replaced
+from workbench.auditing.subjects.numbers import Chosen, Replaced
 from workbench.core.findings import Finding
 
 

@@ -18,13 +18,13 @@ from workbench.auditing.subjects.base import MisbehavedError
 from workbench.auditing.subjects.hosted.imports import modules_used_by, namespaces_used_by
 from workbench.auditing.subjects.hosted.launch import KernelLaunch
 from workbench.auditing.subjects.hosted.memory import MEMORY
-from workbench.auditing.subjects.hosted.numbers import RandomNumbers
 from workbench.auditing.subjects.hosted.tensors import CardTensors
+from workbench.auditing.subjects.numbers import RandomNumbers
 from workbench.core.checks import Check
 from workbench.core.findings import Finding, Where
 from workbench.core.frames import FRAME_KINDS, FrameKind
 from workbench.samplers.checks import EMULATED, NOT_EMULATED, UNWRITTEN_OUTPUT
-from workbench.samplers.loading import innermost_own_line, users_line
+from workbench.samplers.loading import calling_line, users_line
 
 _LIBRARIES = {
     "numba.cuda": "numba.library:Numba",
@@ -139,11 +139,7 @@ class Host:
 
     def refuse(self, what: str, where: Where | None = None) -> NoReturn:
         """Stops at something that is not emulated, by default on the line that called for it."""
-        self.stop(not_emulated(what, where or self.calling_line()))
-
-    def calling_line(self) -> Where:
-        frames = traceback.walk_stack(sys._getframe())
-        return innermost_own_line((frame.f_code.co_filename, line) for frame, line in frames)
+        self.stop(not_emulated(what, where or calling_line()))
 
     def is_host_code(self, frame: FrameType) -> bool:
         """Whether it is the user's, or an installed package's that has imported a library."""

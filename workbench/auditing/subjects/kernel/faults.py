@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench.auditing.subjects.base import MisbehavedError
-from workbench.auditing.subjects.hosted.numbers import Replaced
 from workbench.auditing.subjects.kernel.arguments import Argument, LaunchShape
+from workbench.auditing.subjects.numbers import Replaced
 from workbench.core.checks import Check
 from workbench.core.common_checks import CRASH, HANG, RACE
 from workbench.core.findings import Finding, Severity, Where

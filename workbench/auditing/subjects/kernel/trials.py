@@ -5,10 +5,10 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from workbench.auditing.subjects.hosted.numbers import Chosen, Replaced
 from workbench.auditing.subjects.kernel.faults import KernelFaultError
 from workbench.auditing.subjects.kernel.sampler import KernelSampler
 from workbench.auditing.subjects.kernel.session import Array, Session
+from workbench.auditing.subjects.numbers import Chosen, Replaced
 from workbench.auditing.subjects.trials import Judge, Outputs, Trial, Trials
 
 _MOST_SUSPECTS = 4

@@ -12,10 +12,11 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import NDArray
 
 from workbench.auditing.subjects.hosted.cuda_c.arguments import Argument
-from workbench.auditing.subjects.hosted.cuda_c.stand_ins import running_host
 from workbench.auditing.subjects.hosted.memory import MEMORY, Bytes, as_numpy
+from workbench.auditing.subjects.hosted.stand_ins import running_host
 from workbench.auditing.subjects.kernel.faults import KernelFaultError
 from workbench.samplers.checks import OUT_OF_BOUNDS
+from workbench.samplers.loading import calling_line
 
 _Self = TypeVar("_Self", bound="DeviceArray")
 _PLAIN = {"shape", "dtype", "strides", "size", "ndim", "nbytes", "itemsize", "flags"}
@@ -186,7 +187,7 @@ def bytes_at(address: int, size: int) -> Bytes:
     content, offset = found
     if size > (length := len(content) - offset):
         host = running_host()
-        where = host.calling_line()
+        where = calling_line()
         message = f"This line uses {size:,} bytes of device memory that has only {length:,}."
         fix = "Check the size and the dtype on both sides: NumPy's default is 64 bits."
         evidence = {"argument": f"line {where.line}", "index": size - 1, "length": length}

@@ -21,14 +21,14 @@ from workbench.auditing.subjects.hosted.cuda_c.arguments import (
 )
 from workbench.auditing.subjects.hosted.cuda_c.building import Build, Recipe, build
 from workbench.auditing.subjects.hosted.cuda_c.card import Card, Kernel, Module
-from workbench.auditing.subjects.hosted.cuda_c.device import LARGEST_BLOCK, LARGEST_GRID
 from workbench.auditing.subjects.hosted.cuda_c.lines import noting_open, with_users_lines
 from workbench.auditing.subjects.hosted.cuda_c.loans import Loans, TooMuchError, slot_of
 from workbench.auditing.subjects.hosted.cuda_c.reporter import STREAM_ADVICE, HostReporter, Pointer
-from workbench.auditing.subjects.hosted.cuda_c.stand_ins import Lacking, running_host, stand_in
+from workbench.auditing.subjects.hosted.device import LARGEST_BLOCK, LARGEST_GRID
 from workbench.auditing.subjects.hosted.host import Host, Library
 from workbench.auditing.subjects.hosted.imports import module_of, users_modules
 from workbench.auditing.subjects.hosted.launch import KernelLaunch
+from workbench.auditing.subjects.hosted.stand_ins import Lacking, running_host, stand_in
 from workbench.auditing.subjects.kernel.faults import Event, KernelFaultError
 from workbench.auditing.subjects.kernel.stream_causes import Observed, trace_stream_fault
 from workbench.core.common_checks import CRASH, HANG, RACE
@@ -38,6 +38,7 @@ from workbench.cuda.emulation.build import ENTRY_FILE, RefusedError
 from workbench.cuda.machine import NOT_CHOSEN, Geometry, Launches, Outcome, Triple
 from workbench.cuda.source.compiler import CompileError
 from workbench.samplers.checks import ARGUMENT, BARRIER, OUT_OF_BOUNDS
+from workbench.samplers.loading import calling_line
 
 _Key = tuple[str, Where]
 """A kernel's name and place, which are the same in its builds for all shapes."""
@@ -93,7 +94,7 @@ class CudaC(Library):
         host = self.host
         if recipe not in self._builds:
             try:
-                marked = with_users_lines(recipe.text, host.is_host_code, host.calling_line())
+                marked = with_users_lines(recipe.text, host.is_host_code, calling_line())
                 self._builds[recipe] = build(recipe, marked)
             except RefusedError as error:
                 host.refuse(error.what, self._place_of(error))
@@ -141,7 +142,7 @@ class CudaC(Library):
         try:
             return self._run(kernel, launch, geometry, arguments)
         except MismatchError as mismatch:
-            host.stop(MisbehavedError(mismatch.finding(kernel.name, host.calling_line())))
+            host.stop(MisbehavedError(mismatch.finding(kernel.name, calling_line())))
         except KernelFaultError as fault:
             host.stop(fault)
         except TooMuchError as limit:
@@ -194,7 +195,7 @@ class CudaC(Library):
         self._is_repeated[key] = not host.careful  # A set-up has no place in the later calls.
         if careful or outcome.events:
             draws = "draw" in outcome.events
-            known = (module.build.path, launch, host.calling_line(), pointers, draws)
+            known = (module.build.path, launch, calling_line(), pointers, draws)
             reporter = HostReporter(process.emulator, kernel.name, geometry, *known)
             if host.numbers.chosen and "chosen" in outcome.events:
                 host.numbers.replaced = reporter.replaced(outcome.events, host.numbers.chosen.word)
@@ -204,7 +205,7 @@ class CudaC(Library):
         return parameters
 
     def _place_of(self, error: CompileError) -> Where:
-        return self.host.calling_line() if error.where.file in (None, ENTRY_FILE) else error.where
+        return calling_line() if error.where.file in (None, ENTRY_FILE) else error.where
 
     def _chosen(self) -> tuple[int, int]:
         """Returns which of the launch's numbers to replace, and with what."""

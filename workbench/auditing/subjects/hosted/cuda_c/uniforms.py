@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench.auditing.subjects.hosted.cuda_c.stand_ins import running_host
-from workbench.auditing.subjects.hosted.numbers import MARGIN, WORDS, Replaced
+from workbench.auditing.subjects.hosted.stand_ins import running_host
+from workbench.auditing.subjects.numbers import MARGIN, WORDS, Replaced
+from workbench.samplers.loading import calling_line
 
 Floats = NDArray[Any]
 
@@ -35,5 +36,5 @@ def draw_uniforms(
         )
     if chosen:
         value = float(values[chosen.number])
-        host.numbers.replaced = Replaced(function, value, host.calling_line(), width)
+        host.numbers.replaced = Replaced(function, value, calling_line(), width)
     return values.reshape(() if shape is None else shape)

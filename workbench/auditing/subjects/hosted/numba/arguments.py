@@ -20,6 +20,7 @@ from workbench.auditing.subjects.hosted.host import Host
 from workbench.auditing.subjects.hosted.numba.arrays import on_device
 from workbench.auditing.subjects.hosted.numba.compiler import declared
 from workbench.samplers.checks import ARGUMENT
+from workbench.samplers.loading import calling_line
 
 _parameters = functools.lru_cache(lambda function: [*inspect.signature(function).parameters])
 _element_type = functools.lru_cache(numba.from_dtype)
@@ -136,7 +137,7 @@ class Arguments:
         return self.arrays[-1]
 
     def _reject(self, what: str, fix: str, **evidence: Any) -> NoReturn:
-        message, where = f"{self._kernel} is given {what}.", self._host.calling_line()
+        message, where = f"{self._kernel} is given {what}.", calling_line()
         finding = ARGUMENT.error(message, fix, where, {"kernel": self._kernel, **evidence})
         self._host.stop(MisbehavedError(finding))
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from workbench.auditing.subjects.base import MisbehavedError
-from workbench.auditing.subjects.hosted.cuda_c.device import LARGEST_BLOCK, LARGEST_GRID
+from workbench.auditing.subjects.hosted.device import LARGEST_BLOCK, LARGEST_GRID
 from workbench.auditing.subjects.hosted.host import not_emulated
 from workbench.auditing.subjects.hosted.launch import KernelLaunch
 from workbench.auditing.subjects.hosted.numba.arguments import ArrayArgument

@@ -13,8 +13,7 @@ from numba.core import sigutils
 from numba.cuda.cudadrv import devicearray
 from numba.cuda.decorators import jit as real_jit
 
-from workbench.auditing.subjects.hosted.cuda_c import device as card
-from workbench.auditing.subjects.hosted.cuda_c.stand_ins import ignored
+from workbench.auditing.subjects.hosted import device as card
 from workbench.auditing.subjects.hosted.host import Host
 from workbench.auditing.subjects.hosted.numba.arrays import (
     DeviceArray,
@@ -23,6 +22,7 @@ from workbench.auditing.subjects.hosted.numba.arrays import (
     on_device,
 )
 from workbench.auditing.subjects.hosted.numba.compiler import declare, declared
+from workbench.auditing.subjects.hosted.stand_ins import ignored
 
 _MemoryInfo = namedtuple("_MemoryInfo", "free total")
 

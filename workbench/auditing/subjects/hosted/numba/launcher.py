@@ -28,9 +28,10 @@ from workbench.auditing.subjects.hosted.numba.state import (
     STATE,
     Program,
 )
-from workbench.auditing.subjects.hosted.numbers import WORDS, Replaced
+from workbench.auditing.subjects.numbers import WORDS, Replaced
 from workbench.core.common_checks import RACE
 from workbench.cuda.machine import MAX_BLOCK, UNWRITTEN
+from workbench.samplers.loading import calling_line
 
 _ONE_AT_A_TIME = threading.Lock()
 _ABOUT_GPU_CODE = (
@@ -91,7 +92,7 @@ class Launcher:
         grid, block = (tuple(map(int, sizes)) for sizes in (grid, block))
         launch = KernelLaunch(kernel.py_func.__name__, definition(kernel), grid, block)
         host.launching(self._library, launch)
-        arguments, line = Arguments(host, kernel, given), host.calling_line()
+        arguments, line = Arguments(host, kernel, given), calling_line()
         if len(arguments.words) > MOST_WORDS or len(arguments.arrays) > MOST_ARRAYS:
             host.refuse("a launch with more than 4 KB of arguments")
         program = self._compiled(kernel, arguments.kinds)
@@ -162,7 +163,7 @@ class Launcher:
     def _seed(self, states: Any, seed: Any, subsequence_start: Any) -> None:
         seed, first = int(seed), int(subsequence_start)
         how = f", with seed {seed}" + f" from subsequence {first}" * bool(first)
-        self.seedings.seeded(self._host.calling_line(), how)
+        self.seedings.seeded(calling_line(), how)
         states.view(np.uint64)[:] = xoroshiro.seeded_states(len(states), seed, first).ravel()
 
     def _refuse_driver(self, *_: Any, **__: Any) -> NoReturn:

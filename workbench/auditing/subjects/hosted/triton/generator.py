@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workbench.auditing.subjects.hosted.numbers import Chosen, RandomNumbers, Replaced
 from workbench.auditing.subjects.hosted.triton.arithmetic import Value, unsigned
+from workbench.auditing.subjects.numbers import Chosen, RandomNumbers, Replaced
 from workbench.core.findings import Finding, Where
 from workbench.samplers.checks import CORRELATED, DUPLICATE, FROZEN, SERIAL, SHIFTED
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench.auditing.subjects.hosted.device import LARGEST_GRID
 from workbench.auditing.subjects.hosted.host import Host, Library
 from workbench.auditing.subjects.hosted.launch import KernelLaunch
 from workbench.auditing.subjects.hosted.triton.arithmetic import Value, rounded
@@ -20,9 +21,7 @@ from workbench.core.common_checks import CRASH, HANG, RACE
 from workbench.core.findings import Finding
 from workbench.cuda.machine import Triple
 from workbench.samplers.checks import OUT_OF_BOUNDS
-from workbench.samplers.loading import describe
-
-_LARGEST_GRID = (2**31 - 1, 65_535, 65_535)
+from workbench.samplers.loading import calling_line, describe
 
 
 class Triton(Library):
@@ -57,9 +56,9 @@ class Triton(Library):
         x, y, z = map(operator.index, sizes)
         launch = KernelLaunch(kernel.name, kernel.where, (x, y, z), None)
         host.launching(self, launch)
-        if not all(0 <= n <= most for n, most in zip(launch.grid, _LARGEST_GRID, strict=True)):
-            why = f"the grid is {launch.grid}, and a card takes up to {_LARGEST_GRID}"
-            raise RefusedError(kernel.name, why, host.calling_line(), asserted=False)
+        if not all(0 <= n <= most for n, most in zip(launch.grid, LARGEST_GRID, strict=True)):
+            why = f"the grid is {launch.grid}, and a card takes up to {LARGEST_GRID}"
+            raise RefusedError(kernel.name, why, calling_line(), asserted=False)
         if module.signals:
             self.unwatched = {RACE: "its programs may put their work in order with atomics."}
         tensors = Tensors(host.memory, careful=host.careful and not module.signals)

@@ -21,6 +21,7 @@ from triton.compiler import make_backend
 from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
 from triton.runtime import Autotuner, JITFunction, interpreter
 
+from workbench.auditing.subjects.hosted.device import CAPABILITY
 from workbench.auditing.subjects.hosted.triton.ir import Module, UnsupportedError, read_module
 from workbench.core.findings import Where
 from workbench.cuda.machine import Triple
@@ -201,7 +202,7 @@ class _Driver:
         return 0
 
     def get_device_capability(self, _: Any = None) -> tuple[int, int]:
-        return divmod(EMULATED_ARCHITECTURE, 10)
+        return CAPABILITY
 
     def get_benchmarker(self) -> Any:
         """An autotuner may keep this for good, so it is the one that a card would give."""

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from workbench.auditing.subjects.hosted.cuda_c import device
+from workbench.auditing.subjects.hosted import device
 from workbench.auditing.subjects.hosted.cuda_c.arrays import bytes_at
 from workbench.auditing.subjects.hosted.cuda_c.library import CudaC
-from workbench.auditing.subjects.hosted.cuda_c.stand_ins import Partial, ignored
 from workbench.auditing.subjects.hosted.memory import MEMORY
+from workbench.auditing.subjects.hosted.stand_ins import Partial, ignored
 
 _HEAP_LIMIT = 2  # cudaLimitMallocHeapSize
 _DIRECTIONS = ("HostToHost", "HostToDevice", "DeviceToHost", "DeviceToDevice", "Default")

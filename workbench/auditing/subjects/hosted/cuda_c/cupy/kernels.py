@@ -15,8 +15,8 @@ from workbench.auditing.subjects.hosted.cuda_c.building import Recipe
 from workbench.auditing.subjects.hosted.cuda_c.card import Kernel, Module
 from workbench.auditing.subjects.hosted.cuda_c.cupy.cuda import MemoryPointer, UnownedMemory
 from workbench.auditing.subjects.hosted.cuda_c.library import CudaC
-from workbench.auditing.subjects.hosted.cuda_c.stand_ins import Partial
 from workbench.auditing.subjects.hosted.memory import MEMORY
+from workbench.auditing.subjects.hosted.stand_ins import Partial
 
 _LIBRARY = "cupy"
 

@@ -10,8 +10,8 @@ import scipy.special
 
 from workbench.auditing.subjects.hosted.cuda_c.cupy import arrays, cuda, kernels, random
 from workbench.auditing.subjects.hosted.cuda_c.library import CudaC
-from workbench.auditing.subjects.hosted.cuda_c.stand_ins import Lacking, public_names, stand_in
 from workbench.auditing.subjects.hosted.host import Host
+from workbench.auditing.subjects.hosted.stand_ins import Lacking, public_names, stand_in
 
 _VERSION = "14.0.0"
 _PARTS_OF_CUDA = ("memory", "device", "stream", "compiler", "driver", "function", "pinned_memory")

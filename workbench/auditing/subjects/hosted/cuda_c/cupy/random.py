@@ -8,8 +8,8 @@ import numpy as np
 
 from workbench.auditing.subjects.hosted.cuda_c.cupy.arrays import ndarray
 from workbench.auditing.subjects.hosted.cuda_c.library import CudaC
-from workbench.auditing.subjects.hosted.cuda_c.stand_ins import Partial
 from workbench.auditing.subjects.hosted.cuda_c.uniforms import Floats, draw_uniforms
+from workbench.auditing.subjects.hosted.stand_ins import Partial
 
 
 def _bits(seed: Any = None, **_: Any) -> np.random.BitGenerator:

@@ -8,12 +8,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from workbench.auditing.subjects.hosted.cuda_c.device import ATTRIBUTES
 from workbench.auditing.subjects.hosted.cuda_c.pycuda.gpuarray import GPUArray
 from workbench.auditing.subjects.hosted.cuda_c.pycuda.kernels import SourceModule
 from workbench.auditing.subjects.hosted.cuda_c.pycuda.memory import DeviceAllocation, mem_alloc
-from workbench.auditing.subjects.hosted.cuda_c.stand_ins import Partial
 from workbench.auditing.subjects.hosted.cuda_c.uniforms import draw_uniforms
+from workbench.auditing.subjects.hosted.device import ATTRIBUTES
+from workbench.auditing.subjects.hosted.stand_ins import Partial
 
 _SEEDING = """
 #include <curand_kernel.h>

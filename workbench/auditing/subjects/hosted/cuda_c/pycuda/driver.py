@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from workbench.auditing.subjects.hosted.cuda_c import device
+from workbench.auditing.subjects.hosted import device
 from workbench.auditing.subjects.hosted.cuda_c.library import CudaC
-from workbench.auditing.subjects.hosted.cuda_c.stand_ins import ignored
+from workbench.auditing.subjects.hosted.stand_ins import ignored
 
 
 class Error(Exception):

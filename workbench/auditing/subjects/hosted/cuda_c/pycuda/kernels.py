@@ -16,8 +16,9 @@ from workbench.auditing.subjects.hosted.cuda_c.building import Recipe
 from workbench.auditing.subjects.hosted.cuda_c.card import Kernel
 from workbench.auditing.subjects.hosted.cuda_c.library import CudaC
 from workbench.auditing.subjects.hosted.cuda_c.pycuda import memory
-from workbench.auditing.subjects.hosted.cuda_c.stand_ins import Partial, ignored
 from workbench.auditing.subjects.hosted.memory import MEMORY
+from workbench.auditing.subjects.hosted.stand_ins import Partial, ignored
+from workbench.samplers.loading import calling_line
 
 _LIBRARY = "pycuda"
 
@@ -134,7 +135,7 @@ class Function(Partial):
         parameters = library.launch(self._kernel, grid, block, shared, arguments)
         for value, parameter in zip(values, parameters, strict=True):
             if type(value) is memory.DeviceAllocation and parameter.type.is_pointer:
-                where = library.host.calling_line()
+                where = calling_line()
                 value.declared = memory.Declared(self._kernel.name, parameter, where)
                 value.dtype_name = ""
         return time.perf_counter() - start

@@ -11,14 +11,14 @@ from workbench.auditing.subjects.hosted.cuda_c.pycuda import (
     kernels,
     memory,
 )
-from workbench.auditing.subjects.hosted.cuda_c.stand_ins import (
+from workbench.auditing.subjects.hosted.host import Host
+from workbench.auditing.subjects.hosted.stand_ins import (
     Lacking,
     Partial,
     ignored,
     public_names,
     stand_in,
 )
-from workbench.auditing.subjects.hosted.host import Host
 
 _VERSION = 2026, 1
 _LACKING = {

@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from workbench.auditing.subjects.base import MisbehavedError
 from workbench.auditing.subjects.hosted.cuda_c.arguments import Argument, MismatchError, Parameter
 from workbench.auditing.subjects.hosted.cuda_c.arrays import bytes_at, lay_out
-from workbench.auditing.subjects.hosted.cuda_c.stand_ins import ignored, running_host
 from workbench.auditing.subjects.hosted.memory import MEMORY, Bytes
+from workbench.auditing.subjects.hosted.stand_ins import ignored, running_host
 from workbench.core.findings import Where
+from workbench.samplers.loading import calling_line
 
 
 class Declared(NamedTuple):
@@ -58,7 +59,7 @@ class DeviceAllocation:
             if not parameter.may_cast and not parameter.takes_array_of(dtype.name):
                 mismatch = MismatchError.between(parameter, Argument.pointer(0, dtype.name))
                 host = running_host()
-                host.stop(MisbehavedError(mismatch.finding(owner, where or host.calling_line())))
+                host.stop(MisbehavedError(mismatch.finding(owner, where or calling_line())))
 
 
 class HostAllocation:

@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from workbench.auditing.subjects.hosted.cuda_c.stand_ins import Partial, ignored, running_host
+from workbench.auditing.subjects.hosted.stand_ins import Partial, ignored, running_host
 from workbench.cuda.machine import MAX_BLOCK, MAX_SHARED_BYTES, SHARED_BYTES
 from workbench.cuda.source.compiler import EMULATED_ARCHITECTURE, MEMORY_BYTES
 

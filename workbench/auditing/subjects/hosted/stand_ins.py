@@ -11,7 +11,7 @@ from workbench.auditing.subjects.hosted.host import Host
 
 def running_host() -> Host:
     if Host.current is None:
-        raise RuntimeError("PyCUDA and CuPy are emulated only while the workbench calls your code.")
+        raise RuntimeError("A GPU is emulated only while the workbench calls your code.")
     return Host.current
 
 
@@ -81,4 +81,4 @@ def _lacks(owner: str, attribute: str) -> NoReturn:
 
 def _is_ours(value: Any) -> bool:
     """Whether it is no function or class that was imported from another package."""
-    return not callable(value) or not hasattr(value, "__name__") or ".cuda_c." in value.__module__
+    return not callable(value) or not hasattr(value, "__name__") or ".hosted." in value.__module__

@@ -1,4 +1,4 @@
-"""Counts the random numbers of one call of the host code, so that one of them can be replaced."""
+"""Counts the random numbers of one call of a sampler, so that one of them can be replaced."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
