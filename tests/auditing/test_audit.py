@@ -104,7 +104,11 @@ def test_one_cause_gives_one_leading_finding(function, options, code, words):
 @pytest.mark.parametrize("alpha", [0.05, 0.01])
 def test_false_alarms_stay_within_alpha(alpha):
     audits = 4 * len(HEALTHY)
-    assert count_alarms(range(audits), alpha, draws=100_000) <= alarm_limit(audits, alpha)
+    alarms = sum(
+        count_alarms(subject, range(first, audits, len(HEALTHY)), alpha=alpha, draws=100_000)
+        for first, subject in enumerate(HEALTHY)
+    )
+    assert alarms <= alarm_limit(audits, alpha)
 
 
 def test_the_stated_power_is_real():
