@@ -51,7 +51,8 @@ class Filters:
     def declared(cls, settings: DrawSettings) -> "Filters":
         if settings.temperature == 0:
             return cls(top_k=1)
-        top_k = settings.top_k if 0 < (settings.top_k or 0) < MAX_VOCABULARY else 0
+        top_k = settings.top_k or 0
+        top_k = top_k if 0 < top_k < MAX_VOCABULARY else 0
         return cls(settings.temperature or 1.0, top_k, settings.top_p or 1.0, settings.min_p or 0.0)
 
     def orders(self) -> list["Filters"]:

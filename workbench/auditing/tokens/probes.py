@@ -298,6 +298,8 @@ class TokenProbes(Probes):
         orders, widest = self._judge.orders, self._widest or finest
         said = [f"Its draws fit {' or '.join(f'({o})' if orders[1:] else str(o) for o in orders)}."]
         draws, bias = int(widest.trials.sum()), widest.pooled(orders[0]).smallest_bias()
+        if widest.width == finest.width:  # It was given no other.
+            draws, bias = self.effort.drawn, self.evidence.smallest_bias
         shown = f"a bias of {bias:.2g}" if bias < 0.5 else "only a gross fault"
         said.append(
             f"The largest vocabulary, {widest.width:,}, got {draws:,} draws: enough for {shown}."
