@@ -52,6 +52,6 @@ def test_a_fault_is_found(tmp_path, old, new, code, line):
 
 @pytest.mark.parametrize("line", ["self.num_envs, self.blocks =", "assert actions.is_cuda"])
 def test_what_is_not_emulated_is_inconclusive(tmp_path, line):
-    report = checked(tmp_path, line, f"torch.cuda.get_device_properties(0); {line}")
+    report = checked(tmp_path, line, f"torch.cuda.get_rng_state(); {line}")
     assert report.verdict == "inconclusive"
-    assert "get_device_properties" in report.reason
+    assert "get_rng_state" in report.reason

@@ -4,7 +4,9 @@ A graph would hold only the allocation of a kernel's results, and replay it as u
 torch.compile can leave a call out of its graph, so there it works. Everything else is refused.
 """
 
+import contextlib
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -55,6 +57,14 @@ def _mark_each(tensors: Sequence[torch.Tensor]) -> None:
 
 mark_overwritten = increment_version if torch.__version__ >= "2.6" else _mark_each
 """Tells autograd that a kernel has overwritten these tensors."""
+
+
+def without_compiling() -> contextlib.AbstractContextManager[Any]:
+    """Inside it, what torch.compile has wrapped runs as it was written. That needs torch 2.6."""
+    if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+        stance: contextlib.AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
+        return stance
+    return contextlib.nullcontext()
 
 
 def require_eager(what: str) -> None:

@@ -64,7 +64,9 @@ def test_host_code_has_a_gpu_and_nothing_is_left_of_it_afterwards(host):
         assert isinstance(generator, torch.Generator)
         with torch.cuda.device(0), torch.cuda.stream(torch.cuda.Stream()):
             drawn = torch.rand(2, generator=generator, device="cuda")
-        torch.cuda.current_stream().synchronize()
+        with torch.cuda.nvtx.range("draw"):
+            drawn.record_stream(torch.cuda.current_stream())
+        assert torch.cuda.get_device_properties(drawn.device).multi_processor_count > 0
         torch.set_default_device("cuda")
         assert torch.ones(1).is_cuda
         torch.set_default_device(None)
@@ -104,6 +106,21 @@ def test_a_refusal_gets_past_a_fallback(host):
     assert host.run(lambda: 1) == 1
 
 
+def test_an_operator_for_cuda_runs_as_host_code_and_nothing_is_compiled(host):
+    @torch.library.custom_op("hosted_test::double", mutates_args=(), device_types="cuda")
+    def double(values: torch.Tensor) -> torch.Tensor:
+        assert values.is_cuda
+        return values * torch.tensor(2, device="cuda")
+
+    compiled = torch.compile(lambda x: torch.ops.hosted_test.double(double(x)), fullgraph=True)
+    with host.running():
+        result = compiled(torch.ones(2, device="cuda"))
+        assert result.is_cuda
+    assert result.tolist() == [4, 4]
+    with pytest.raises(NotEmulatedError, match="the operator hosted_test::double"):
+        host.run(lambda: double(torch.ones(2)))
+
+
 def on_the_card(probs):
     noise = torch.empty(probs.shape, device="cuda").exponential_()
     return (probs.cuda().log() - noise.log()).argmax(-1)
@@ -139,10 +156,10 @@ def test_what_needs_a_real_gpu_is_inconclusive_and_named(tmp_path, indent):
         import torch
         def sample(probs):
             pass
-        {indent}torch.cuda.get_device_properties(0)
+        {indent}torch.cuda.get_rng_state()
     """
     path.write_text(textwrap.dedent(source))
     report = workbench.audit(f"{path}:sample", **OPTIONS)
     assert (report.verdict, codes(report)) == ("inconclusive", ["kernel.not-emulated"])
-    assert "torch.cuda.get_device_properties" in report.reason
+    assert "torch.cuda.get_rng_state" in report.reason
     assert report.findings[0].where.line == 4

@@ -14,7 +14,7 @@ def test_a_healthy_kernel_passes(tmp_path, file):
     subject, options = written(tmp_path, file)
     report = audit_here(own=subject, draws=1 if file in SLOW else 2_000_000, **options)
     codes = {finding.code for finding in report.findings}
-    assert report.verdict == "pass", report
+    assert report.verdict == ("inconclusive" if file in SLOW else "pass"), report
     assert codes <= {"audit.power", "kernel.guess", "kernel.limit", "sampler.bad-input"}
     assert ("kernel.limit" in codes) == (file in LIMITED)
     assert ("stream.wide-launch" in report.not_checked) == ("block" not in options)

@@ -220,7 +220,7 @@ FAULTS = {
         "mix(seed) + i",
         "mix(seed) + threadIdx.x",
         "stream.duplicate",
-        "All 16 environments",
+        "All 64 environments",
     ),
     "log-prob of the wrong action": Fault(
         "own_generator",

@@ -26,6 +26,7 @@ from workbench.auditing.subjects.numbers import (
     RandomNumbers,
     Replaced,
 )
+from workbench.cuda.eager import without_compiling
 from workbench.samplers.loading import calling_line
 
 
@@ -95,8 +96,7 @@ class Generators(TorchFunctionMode):
         """Wraps the methods of NumPy's and Python's generators, wherever those were made."""
         with ExitStack() as undo:
             # Compiled code shows no generator, and would be compiled again for this mode.
-            if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
-                undo.enter_context(torch.compiler.set_stance("force_eager"))
+            undo.enter_context(without_compiling())
             bound = list(_bound_methods())
             for kind, readers in _METHODS.items():
                 for name, read in readers.items():

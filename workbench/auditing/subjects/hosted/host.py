@@ -4,6 +4,7 @@ import builtins
 import importlib
 import itertools
 import operator
+import re
 import sys
 import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -23,6 +24,7 @@ from workbench.auditing.subjects.numbers import RandomNumbers
 from workbench.core.checks import Check
 from workbench.core.findings import Finding, Where
 from workbench.core.frames import FRAME_KINDS, FrameKind
+from workbench.cuda.eager import without_compiling
 from workbench.samplers.checks import EMULATED, NOT_EMULATED, UNWRITTEN_OUTPUT
 from workbench.samplers.loading import calling_line, users_line
 
@@ -34,6 +36,10 @@ _LIBRARIES = {
 }
 """For each module that host code may import, the `Library` that emulates it, in this package."""
 _TORCH_CUDA = str(Path(torch.cuda.__file__).parent)
+_ONLY_ON_A_GPU = re.compile(
+    r"Could not run '(.+?)' with arguments from the 'CPU' backend"
+    r"""|"(\w+)" not implemented for '(?:Half|BFloat16)'"""
+)
 _ABSENT = object()
 _Result = TypeVar("_Result")
 
@@ -177,12 +183,13 @@ class Host:
                 swaps = [(Host, "current", self), hook, *self._replacements]
                 self._replaced.extend(itertools.starmap(_swap, swaps))
                 if self.poses:
+                    self._undo.enter_context(without_compiling())  # It would build for the CPU.
                     self._undo.enter_context(self._tensors)
                 yield
         except _Unwinding:
             pass
         except Exception as error:
-            self._stop = self._stop or _refusal_by_torch(error)
+            self._stop = self._stop or _refusal_by_torch(error, self.poses)
             if not self._stop:
                 raise
         finally:
@@ -282,7 +289,9 @@ class Host:
     def _pose(self) -> None:
         if not self.poses:
             self.poses = True
-            for replacement in self._tensors.stand_ins():
+            from workbench.auditing.subjects.hosted import torch_cuda  # It imports this module.
+
+            for replacement in self._tensors.stand_ins(torch_cuda.stand_ins()):
                 self.replace(*replacement)
             if self._undo:
                 self._undo.enter_context(self._tensors)
@@ -318,9 +327,11 @@ def _speaks_of_cuda(error: BaseException) -> bool:
     return complains or isinstance(error, NotEmulatedError)
 
 
-def _refusal_by_torch(error: BaseException) -> NotEmulatedError | None:
-    """Names the part of torch.cuda that raised this for want of a GPU, if one did."""
+def _refusal_by_torch(error: BaseException, is_for_a_gpu: bool) -> NotEmulatedError | None:
+    """Names the part of torch that raised this for want of a GPU, if one did."""
     for cause in _causes(error):
+        if is_for_a_gpu and (found := _ONLY_ON_A_GPU.match(str(cause))):
+            return not_emulated(f"the operator {found[1] or found[2]}", users_line(cause))
         for frame in traceback.extract_tb(cause.__traceback__):
             if frame.filename.startswith(_TORCH_CUDA):
                 is_public = not frame.name.startswith("_")

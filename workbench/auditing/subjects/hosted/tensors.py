@@ -4,11 +4,10 @@ Host code asserts `is_cuda`, or takes another path without it, and would then be
 its kernel. Only host code is told so: torch and the workbench see CPU tensors.
 """
 
-import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator
-from types import FrameType, SimpleNamespace
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -18,7 +17,6 @@ from workbench.auditing.subjects.hosted.memory import Memory, as_numpy
 from workbench.core.arrays import is_device_array
 from workbench.core.frames import RELAYS
 from workbench.cuda.machine import UNWRITTEN
-from workbench.cuda.source.compiler import EMULATED_ARCHITECTURE
 
 _Tensor: Any = torch.Tensor
 _CARD = torch.device("cuda", 0)
@@ -30,6 +28,7 @@ _ANSWERS = {
 }
 _UNINITIALISED = (torch.empty, torch.empty_like, torch.empty_strided, _Tensor.new_empty)
 _INTERFACE = _Tensor.__cuda_array_interface__.__get__
+_CUDA_KEY = torch.DispatchKeySet(torch.DispatchKey.CUDA)
 
 
 class CardTensors(TorchFunctionMode):
@@ -62,40 +61,27 @@ class CardTensors(TorchFunctionMode):
             return args[0].detach().numpy().__array_interface__ | {"version": 2}
         if func is _Tensor.pin_memory:
             return args[0].clone()
+        if (operator := _written_in_python(func)) and self._on_card(args):
+            with self:  # Its body is host code, and may be registered for CUDA alone.
+                return operator.redispatch(_CUDA_KEY, *args, **kwargs)
         if func in (_Tensor.to, _Tensor.cuda, _Tensor.cpu):
             return self._move(func, args, kwargs)
         return self._call(func, args, kwargs)
 
-    def stand_ins(self) -> Iterator[tuple[Any, str, Any]]:
-        """Yields what to replace in torch, as the owner, the name and the new value."""
-        stream = _Stream()
-        calls: dict[str, Callable[..., Any]] = {
-            "is_available": lambda: True,
-            "device_count": lambda: 1,
-            "current_device": lambda: 0,
-            "set_device": _nothing,
-            "synchronize": _nothing,
-            "init": _nothing,
-            "is_current_stream_capturing": lambda: False,
-            "manual_seed": torch.default_generator.manual_seed,
-            "manual_seed_all": torch.default_generator.manual_seed,
-            "current_stream": lambda *_, **__: stream,
-            "default_stream": lambda *_, **__: stream,
-            "stream": lambda _: contextlib.nullcontext(),
-            "get_device_name": lambda *_: "CPU, emulating CUDA",
-            "get_device_capability": lambda *_: divmod(EMULATED_ARCHITECTURE, 10),
-        }
-        for name, call in calls.items():
-            yield torch.cuda, name, self._for_host_code(getattr(torch.cuda, name), call)
-        classes = dict.fromkeys(("Stream", "ExternalStream", "Event"), _Stream)
-        for name, make in {**classes, "device": _no_context}.items():
-            yield torch.cuda, name, self._class_for_host_code(getattr(torch.cuda, name), make)
+    def stand_ins(self, of_cuda: Iterable[tuple[Any, str, Any]]) -> Iterator[tuple[Any, str, Any]]:
+        """Yields what to replace in torch, as the owner, the name and the new value.
+
+        `of_cuda` has the same form. Its values then serve host code, and the real ones all others.
+        """
         real_generator = torch.Generator
 
         def generator(device: Any = "cpu") -> torch.Generator:
             return real_generator("cpu" if self._sends(device) else device)
 
-        yield torch, "Generator", self._class_for_host_code(real_generator, generator)
+        for owner, name, stand_in in (*of_cuda, (torch, "Generator", generator)):
+            real = getattr(owner, name)
+            choose = self._class_for_host_code if isinstance(real, type) else self._for_host_code
+            yield owner, name, choose(real, stand_in)
 
     def default_device(self) -> tuple[Any, str, Any]:
         """Returns one more, which is needed from the start: its effect would outlast host code."""
@@ -202,20 +188,10 @@ class CardTensors(TorchFunctionMode):
         return Posing(real.__name__, (), {"__module__": real.__module__})
 
 
-class _Stream(SimpleNamespace):
-    """A stream or an event. Every launch has ended before it returns, so none has work to do."""
-
-    def __init__(self, *_: Any, **__: Any) -> None:
-        waits = ("synchronize", "record", "wait", "wait_stream", "wait_event")
-        super().__init__(cuda_stream=0, query=lambda: True, **dict.fromkeys(waits, _nothing))
-
-
-def _nothing(*_: Any, **__: Any) -> None:
-    pass
-
-
-def _no_context(*_: Any) -> contextlib.nullcontext[None]:
-    return contextlib.nullcontext()
+def _written_in_python(func: Any) -> Any:
+    """Returns the operator, if this is one that `torch.library` has made of a function."""
+    operator = getattr(func, "default", func)
+    return operator if getattr(operator, "_defined_in_python", False) else None
 
 
 def _is_plain(value: Any) -> bool:

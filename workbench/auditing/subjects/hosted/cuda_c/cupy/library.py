@@ -15,6 +15,9 @@ from workbench.auditing.subjects.hosted.stand_ins import Lacking, public_names, 
 
 _VERSION = "14.0.0"
 _PARTS_OF_CUDA = ("memory", "device", "stream", "compiler", "driver", "function", "pinned_memory")
+_PINNED = {
+    f"{name}_pinned": getattr(np, name) for name in ("empty", "zeros", "empty_like", "zeros_like")
+}
 _EMPTY = (
     *("cupy.fft", "cupy.testing", "cupy.lib", "cupy.polynomial", "cupy.cuda.texture"),
     *("cupy.cuda.nvtx", "cupy.cuda.profiler", "cupy.cuda.cub", "cupy.cuda.thrust", "cupyx.scipy"),
@@ -55,7 +58,7 @@ class CuPy(CudaC):
             stand_in("cupy.cuda", public_names(cuda)),
             stand_in("cupy.cuda.runtime", cuda.RUNTIME),
             *(stand_in(f"cupy.cuda.{part}", public_names(cuda)) for part in _PARTS_OF_CUDA),
-            stand_in("cupyx", {"scatter_add": scatter_add}),
+            stand_in("cupyx", {"scatter_add": scatter_add, **_PINNED}),
             stand_in("cupyx.jit", {"rawkernel": Lacking("cupyx.jit.rawkernel")}),
             stand_in("cupyx.scipy.special", {}, arrays.versions_of(scipy.special)),
             *(stand_in(name, {}) for name in _EMPTY),
