@@ -31,6 +31,7 @@ def test_a_healthy_one_passes_and_its_time_is_not_shown():
     ("old", "new", "code", "line"),
     [
         ("i >= len(ended)", "i > len(ended)", "kernel.out-of-bounds", "if ended[i]"),
+        ("if i < len(places)", "if i >= 0", "kernel.out-of-bounds", "three environments fewer"),
         ("rewards[i], ended[i] = 0, False", "ended[i] = False", "kernel.unwritten", "walk"),
         ("rewards[i], ended[i] = 0, False", "rewards[i] = 0", "env.autoreset", "every later step"),
         (

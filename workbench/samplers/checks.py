@@ -20,7 +20,7 @@ BIAS = Check(
         sampler trains on a wrong gradient.
 
         Each action's count is judged by a binomial likelihood ratio, for each thread and pooled
-        over the threads that share a row. In 10 s with a fast sampler, that catches 0.0004 in one
+        over the threads that share a row. In 10 s with a fast sampler, that catches 0.0003 in one
         probability. The finding names the cause where one fits: softmax applied twice, a
         temperature, a shift, the wrong row, an epsilon or coarse noise. A continuous sampler's
         noise is recovered and binned. In training, counts are compared with the sum of the

@@ -55,6 +55,7 @@ _SLICE_SECONDS = 0.2
 _TIMEOUT = 5  # seconds for one block of an emulated kernel
 _CAREFUL_STEPS = 100  # in which its launches are also searched for races
 _CALLERS = (ForeignEnv.__module__, compare_with_reference.__module__)
+_FEWER = "stepping three environments fewer"
 _STOPPED = "the check stopped before it came to this"
 
 
@@ -111,7 +112,7 @@ STAGES = (
         applies=lambda inspection: bool(inspection.make_reference),
     ),
     Stage(
-        "stepping fewer environments",
+        _FEWER,
         check_part_of_a_block,
         applies=lambda inspection: inspection.owns_env and launches_kernels(inspection),
     ),
@@ -214,9 +215,10 @@ class EnvCheck:
 
     def _placed(self, fault: Finding) -> Finding:
         """Says when a kernel stopped. Input that is invalid on purpose makes that a warning."""
-        fault = replace(
-            fault, where=replace(fault.where, step=self._inspection.checked.observer.step)
-        )
+        if self.stage == _FEWER:
+            return replace(fault, message=f"While {_FEWER}: {fault.message}")
+        step = self._inspection.checked.observer.step
+        fault = replace(fault, where=replace(fault.where, step=step))
         if self.invalid_input and fault.severity == "error":
             message = f"{self.invalid_input.context}: {fault.message}"
             return replace(fault, severity="warning", message=message)
