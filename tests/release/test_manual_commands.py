@@ -56,6 +56,8 @@ def folder(tmp_path_factory):
     shutil.copytree(Path(__file__).with_name("user"), home, dirs_exist_ok=True)
     shutil.copy(home / "my.py", home / "my_env.py")
     shutil.copy(ROOT / "workbench/cuda/example.cu", home / "my.cu")
+    shown = re.search(r"```py\n(.*?)```", (ROOT / "docs/tokens.md").read_text(), re.DOTALL)
+    (home / "decode.py").write_text(shown[1])
     (home / "my_settings.toml").write_text('preset = "cartpole"\nhidden = 16\n')
     (home / "my-lessons").mkdir()
     shutil.copy(ROOT / "assets/lessons/01-chance.md", home / "my-lessons")

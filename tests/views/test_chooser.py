@@ -184,7 +184,7 @@ def test_a_hidden_option_has_no_effect_and_comes_back_with_its_sampler(view, eng
 
 def test_what_cannot_be_emulated_is_inconclusive_and_named(view, tmp_path):
     path = tmp_path / "graphed.py"
-    path.write_text("import torch\ndef f(p):\n    p.cuda()\n    torch.cuda.mem_get_info()\n")
+    path.write_text("import torch\ndef f(p):\n    p.cuda()\n    torch.cuda.get_rng_state()\n")
     view.form.fill({"own": f"{path}:f", "device": "cpu"})
     says(view, "Inconclusive.")
     says(view, "cannot be emulated")
