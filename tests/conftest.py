@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 
@@ -27,6 +28,20 @@ def launcher(request, monkeypatch):
     if name := getattr(request, "param", None):
         monkeypatch.setenv(choice.VARIABLE, name)
     return name
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """Undoes the handlers of a command that ran in this process. A pool's forked worker would
+    inherit them, and could then not be ended.
+    """
+    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        return (yield)
+    finally:
+        for number, handler in before.items():
+            if signal.getsignal(number) is not handler:
+                signal.signal(number, handler)
 
 
 def pytest_runtest_setup(item):

@@ -72,7 +72,7 @@ def test_a_kernel_is_launched_bare_for_timing(tmp_path):
     subject, options = written(tmp_path, "flat")
     quick = {"device": "cuda", "rounds": 3, "max_elements": 400}
     settings = TimingSettings.of_target(subject, kernel_options_as_text(options) | quick)
-    with closing(SamplerEntrant(settings, choose_device("cuda"), None)) as entrant:
+    with closing(SamplerEntrant(settings, choose_device("cuda"), None, None)) as entrant:
         contender, _ = entrant.enter(entrant.sizes[-1], "mine")
         assert (contender.backend.kind, contender.per_call(3) > 0) == ("cuda", True)
         entrant.leave()

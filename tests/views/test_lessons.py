@@ -71,7 +71,7 @@ def test_a_guest_completes_every_lesson_and_a_mystery(start_server, visit, tmp_p
         tab.sees("As you predicted" if lesson.answer == 0 else "A surprise")
         for step, controls in zip(lesson.steps[1:], WAYS[lesson.name], strict=True):
             onward.click()
-            tab.sees(rf"{step.heading} \(step")
+            tab.sees(rf"{re.escape(step.heading)} \(step")
             tab.sees("○ Goal")
             expect(onward).to_be_disabled()
             for label, value in controls.items():
