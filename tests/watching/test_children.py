@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import closing
 from pathlib import Path
@@ -21,6 +22,7 @@ from hypothesis import strategies as st
 
 import workbench
 from tests.watching.parts import blamed, fit, mlp
+from workbench.runs.lines import LineWriter
 from workbench.runs.record import all_points
 from workbench.watching.processes import family, inheritance
 
@@ -161,6 +163,24 @@ def test_a_long_run_that_exits_from_c_has_the_report_of_one_that_returns():
         return report.verdict, report.checked, report.data["steps"], series
 
     assert summary(LIBC._exit) == summary(os._exit)
+
+
+def test_a_point_that_comes_while_others_are_written_outlasts_a_kill(monkeypatch):
+    monkeypatch.setattr("workbench.watching.curves.PROMPT_WRITES", 0)
+    monkeypatch.setattr("workbench.watching.curves.PERIOD_SECONDS", 0.3)
+
+    def child():
+        writing, append = threading.Event(), LineWriter.append
+        LineWriter.append = lambda *args: (writing.set(), time.sleep(0.05), append(*args))
+        workbench.log({"score": 0}, 0)
+        writing.wait()
+        workbench.log({"score": 1}, 1)
+        time.sleep(0.15)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    report = report_of(in_children, lambda: (learn(), child()))
+    points = all_points(Path(report.data["run"]))
+    assert {value for name, _, value in points if name == "score"} >= {0, 1}
 
 
 @pytest.mark.parametrize("spoiled", [True, False])

@@ -50,16 +50,17 @@ class Curves:
 
     def add(self, step: int, values: Mapping[str, Scalar], logger: str = "workbench") -> None:
         """A value that another logger has just given to the same curve is not added again."""
-        self._logged.append((step, values, logger))
         if (now := time.monotonic()) >= self._period_ends:
             self._period_ends, self._writes = now + PERIOD_SECONDS, 0
         self._writes += 1
-        if self._writes <= PROMPT_WRITES or len(self._logged) % DENSE_POINTS == 0:
-            self.flush()
-            return
-        for name, value in values.items():
-            if not isinstance(value, InFlight):
-                self._writer.keep_point(step, name, value)
+        with self._lock:  # A flush in another thread forgets all the points that were kept.
+            self._logged.append((step, values, logger))
+            if self._writes <= PROMPT_WRITES or len(self._logged) % DENSE_POINTS == 0:
+                self.flush()
+                return
+            for name, value in values.items():
+                if not isinstance(value, InFlight):
+                    self._writer.keep_point(step, name, value)
         if self._timer is None:  # The script may now be silent for a long time.
             self._timer = timer = threading.Timer(PERIOD_SECONDS, self._flush_late)
             timer.daemon = True
@@ -71,8 +72,9 @@ class Curves:
         name, step, value = point.name, point.step, point.value
         offered = self._offered[name] = self._offered.get(name, -1) + 1
         if offered % (1 << (offered // DENSE_POINTS).bit_length()) == 0 or not math.isfinite(value):
-            self._measured.append((step, {name: value}))
-            self._writer.keep_point(step, name, value)
+            with self._lock:
+                self._measured.append((step, {name: value}))
+                self._writer.keep_point(step, name, value)
             if len(self._measured) > DENSE_POINTS:
                 self.flush()
 
