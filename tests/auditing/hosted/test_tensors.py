@@ -140,6 +140,14 @@ def test_a_sampler_for_the_card_is_audited_and_the_report_says_where():
     assert codes(workbench.audit(seeded_on_the_card, **OPTIONS))[0] == "stream.frozen"
 
 
+@pytest.mark.usefixtures("host")
+def test_shapes_are_tried_with_a_valid_deviation():
+    def sample(mean, std):
+        return torch.distributions.Normal(mean.cuda(), std.cuda()).sample()
+
+    assert workbench.audit(sample, kind="gaussian", std=True, **OPTIONS).verdict == "pass"
+
+
 def test_plain_torch_code_is_not_told_of_a_gpu():
     def sample(probs):
         assert probs.device.type == "cpu"

@@ -33,7 +33,7 @@ class HostShapes(ShapeFinder):
         if subject.settings.sampler_kind == "categorical":
             subject.bind(tile(hard_rows(shape.k), shape.envs, shape.agents))(1)
         else:
-            subject.bind_call([subject.tensor(np.zeros(shape)) for _ in range(2)], shape)()
+            subject.bind_call(subject.noise_inputs(np.zeros(shape), np.zeros(shape)), shape)()
 
     def _is_a_limit(self, error: MisbehavedError, shape: LaunchShape) -> bool:
         if exception := error.finding.evidence.get("exception"):
