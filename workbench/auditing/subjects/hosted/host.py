@@ -8,7 +8,7 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from types import FrameType
 from typing import Any, ClassVar, NoReturn, TypeVar
@@ -20,6 +20,7 @@ from workbench.auditing.subjects.hosted.imports import modules_used_by, namespac
 from workbench.auditing.subjects.hosted.launch import KernelLaunch
 from workbench.auditing.subjects.hosted.memory import MEMORY
 from workbench.auditing.subjects.hosted.tensors import CardTensors
+from workbench.auditing.subjects.kernel.faults import dropping_new
 from workbench.auditing.subjects.numbers import RandomNumbers
 from workbench.core.checks import Check
 from workbench.core.findings import Finding, Where
@@ -234,15 +235,8 @@ class Host:
         watched = dict.fromkeys(check for checks in made for check in checks)
         return [check for check in watched if check not in unwatched], unwatched
 
-    @contextmanager
-    def ignoring_warnings(self) -> Iterator[None]:
-        """Drops the warnings of the launches inside, which no user would make."""
-        before = dict(self.warnings)
-        try:
-            yield
-        finally:
-            self.warnings.clear()
-            self.warnings.update(before)
+    def ignoring_warnings(self) -> AbstractContextManager[None]:
+        return dropping_new(self.warnings)
 
     def close(self) -> None:
         for library in self._libraries.values():

@@ -2,7 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -454,6 +455,17 @@ class RoleReporter(FaultReporter):
         if "thread" in event and (number := self.number(event)) < self.geometry.working_threads:
             facts["agent_index"] = divmod(number, self.shape.agents)
         return facts, evidence
+
+
+@contextmanager
+def dropping_new(warnings: dict[str, Finding]) -> Iterator[None]:
+    """Drops the warnings of the launches inside, which no user would make."""
+    before = dict(warnings)
+    try:
+        yield
+    finally:
+        warnings.clear()
+        warnings.update(before)
 
 
 def show_row(row: list[float]) -> str:

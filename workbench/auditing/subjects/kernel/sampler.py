@@ -4,7 +4,7 @@ import math
 import re
 import shlex
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from workbench.auditing.subjects.kernel.arguments import (
@@ -19,7 +19,7 @@ from workbench.auditing.subjects.kernel.arguments import (
     require_inputs,
     split_roles,
 )
-from workbench.auditing.subjects.kernel.faults import KernelFaultError
+from workbench.auditing.subjects.kernel.faults import KernelFaultError, dropping_new
 from workbench.auditing.subjects.kernel.session import Array, Drawn, KernelCall, Plan, Session
 from workbench.core.errors import DeviceError, InputError, SettingError
 from workbench.core.files import user_path
@@ -120,15 +120,8 @@ class KernelSampler:
         self._loaded = None
         return self.emulated
 
-    @contextmanager
-    def ignoring_warnings(self) -> Iterator[None]:
-        """Drops the warnings of the launches inside, which no user would make."""
-        before = dict(self._warnings)
-        try:
-            yield
-        finally:
-            self._warnings.clear()
-            self._warnings.update(before)
+    def ignoring_warnings(self) -> AbstractContextManager[None]:
+        return dropping_new(self._warnings)
 
     def close(self) -> None:
         for session in self._sessions:
